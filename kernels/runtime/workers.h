@@ -1,0 +1,34 @@
+// Threads and scratch memory, as a loop sees them.
+//
+// A loop that splits its own work takes a `Workers`, and so needs nothing of TensorFlow's. In a kernel it is
+// TensorFlow's intra-op pool; in a C++ test it is plain threads.
+//
+// Which thread runs a part differs from run to run. So a part computes its outputs whole, and the order of a
+// sum depends on the shapes alone, never on timing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace tfbuild {
+
+using Index = std::int64_t;
+
+class Workers {
+ public:
+  virtual ~Workers() = default;
+
+  // The most threads that `Run` uses.
+  virtual int Count() const = 0;
+
+  // Calls `work(part, worker)` once for each part, and returns when all have finished. Calls that overlap in
+  // time have different values of `worker`, which is below `Count()`. `work` must not throw.
+  virtual void Run(Index parts, const std::function<void(Index part, int worker)>& work) = 0;
+
+  // Uninitialised memory, aligned to 64 bytes, that lives as long as this object. Null if there is too little.
+  // Not for use inside `work`.
+  virtual void* Scratch(std::size_t bytes) = 0;
+};
+
+}  // namespace tfbuild
