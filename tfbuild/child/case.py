@@ -2,10 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 Step = Callable[[], Any]  # Does one step. Returns outputs, or the loss, for the sides to be compared by.
+
+
+class ModelStep(ABC):
+    """A step that also shows what it did inside its model, where a loss or logits would hide a fault."""
+
+    @abstractmethod
+    def __call__(self) -> Any: ...
+
+    @abstractmethod
+    def statistics(self) -> list[Any]:
+        """The variances that the normalisations saw. They divide a wrong scale out of the outputs."""
+
+    @abstractmethod
+    def gradients(self) -> Iterator[Any]:
+        """An array for each variable, in proportion to its gradient in the first step. One at a time, to spare memory."""
+
+    @abstractmethod
+    def device(self) -> str:
+        """Where the model is, as its outputs are NumPy's."""
 
 
 class Options(NamedTuple):
@@ -26,3 +46,4 @@ class Case(NamedTuple):
     build: Callable[[], Step]
     name: str | None = None  # Where a workload has several of one mode.
     in_summary: bool = True
+    is_slow_to_start: bool = False  # So that its rounds share a process.

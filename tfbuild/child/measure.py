@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .case import Case, Options, Step
+from .case import Case, ModelStep, Options, Step
 
 _SAMPLED = 2000
+_SAMPLED_PER_VARIABLE = 200
 _OP_EVENT = re.compile(r"(?:(?P<eager>EagerLocalExecute: )|.*(?<!:):)(?P<op>[A-Za-z_]\w*)")
 _state: dict[str, Any] = {}
 
@@ -37,7 +38,8 @@ def start(runtime: str, workload: str, options: dict[str, Any]) -> dict[str, Any
         if chosen.mode in (None, c.mode)
     ]
     _state.update(tf=tf if runtime == "tensorflow" else None, cases=cases, device=chosen.device)
-    listed = [{"name": c.name, "mode": c.mode, "unit": c.unit, "in_summary": c.in_summary} for c in cases]
+    facts = ("name", "mode", "unit", "in_summary", "is_slow_to_start")
+    listed = [{fact: getattr(case, fact) for fact in facts} for case in cases]
     return {"import_seconds": import_seconds, "cases": listed}
 
 
@@ -58,13 +60,13 @@ def _flat(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in _flat(item)] if isinstance(value, (list, tuple)) else [value]
 
 
-def samples(outputs: Any) -> list[list[float]]:
+def samples(outputs: Any, count: int = _SAMPLED) -> list[list[float]]:
     """Evenly spaced values of each numeric output."""
     import numpy as np
 
     arrays = [np.asarray(leaf).ravel() for leaf in _flat(outputs)]
     return [
-        array[:: max(1, array.size // _SAMPLED) | 1].astype(float).tolist()
+        array[:: max(1, array.size // count) | 1].astype(float).tolist()
         for array in arrays
         if array.dtype.kind not in "OSUc"
     ]
@@ -89,25 +91,26 @@ def prepare(number: int) -> dict[str, Any]:
     case: Case = _state["cases"][number]
     step: Step = case.build()
     _state.update(step=step, items=case.items)
-    outputs, seconds = [], []
-    for _ in range(2):
-        began = time.perf_counter()
-        result = step()
-        _finish()
-        seconds.append(time.perf_counter() - began)
-        outputs += samples(result)
-    if seconds[1] < 0.05:
+    result, first_step_seconds = _timed(step)
+    found: dict[str, Any] = {"first_step_seconds": first_step_seconds, "outputs": samples(result)}
+    if isinstance(step, ModelStep):
+        found["statistics"] = samples(step.statistics(), _SAMPLED_PER_VARIABLE)
+        found["gradients"] = [samples(gradient, _SAMPLED_PER_VARIABLE)[0] for gradient in step.gradients()]
+        places = [step.device()]
+    else:
+        places = [str(getattr(leaf, "backing_device", "")) for leaf in _flat(result)]
+    result, found["step_seconds"] = _timed(step)
+    found["outputs"] += samples(result)
+    if found["step_seconds"] < 0.05:
         run(0.02 if len(_state["cases"]) > 6 else 0.1)
-    devices = {
-        "GPU" if "GPU" in str(getattr(leaf, "backing_device", "")) else "CPU" for leaf in _flat(result)
-    }
-    return {
-        "first_step_seconds": seconds[0],
-        "step_seconds": seconds[1],
-        "outputs": outputs,
-        "device": max(devices),
-        "peak": peak(),
-    }
+    return found | {"device": "GPU" if any("GPU" in place for place in places) else "CPU", "peak": peak()}
+
+
+def _timed(step: Step) -> tuple[Any, float]:
+    began = time.perf_counter()
+    result = step()
+    _finish()
+    return result, time.perf_counter() - began
 
 
 def run(seconds: float) -> float:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from .case import Case, Step
+from .case import Step
 
 
 def compiled(function: Callable[..., Any], *inputs: Any) -> Step:
@@ -60,14 +59,3 @@ def dense_network(x: Any, weights: list[Any], activation: Callable[[Any], Any]) 
     for layer in range(0, len(weights), 2):
         x = tf.nn.bias_add((activation(x) if layer else x) @ weights[layer], weights[layer + 1])
     return x
-
-
-def text_cases(make_model: Callable[[], Any], batch: int, length: int, words: int) -> list[Case]:
-    def build(mode: str) -> Step:
-        random = np.random.default_rng(0)
-        tokens, labels = random.integers(0, words, (batch, length), np.int32), random.integers(0, 2, batch)
-        return compiled(classifier_step(make_model(), mode), tokens, labels)
-
-    return [
-        Case(mode, "texts/s", batch, functools.partial(build, mode)) for mode in ("inference", "training")
-    ]

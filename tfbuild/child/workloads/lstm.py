@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .. import training
+from .. import keras_models
 from ..case import Case, Options
 
 WORDS, LENGTH = 5000, 100
@@ -21,4 +21,4 @@ def _model() -> Any:
 
 
 def cases(options: Options) -> list[Case]:
-    return training.text_cases(_model, options.batch_size or 32, LENGTH, WORDS)
+    return keras_models.text_cases(_model, options.batch_size or 32, WORDS)

@@ -1,0 +1,10 @@
+"""Keras's ResNet-50 on synthetic images."""
+
+from __future__ import annotations
+
+from .. import keras_models
+from ..case import Case, Options
+
+
+def cases(options: Options) -> list[Case]:
+    return keras_models.application_cases("ResNet50", options, default_batch=8)
