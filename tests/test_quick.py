@@ -12,7 +12,7 @@ import pytest
 from tests.support import needs, wheels
 from tests.support.cli import REPOSITORY
 from tfbuild import files, recipes
-from tfbuild.build.quick import generate, selection
+from tfbuild.builders.kernels import generate, selection
 from tfbuild.machine import host
 from tfbuild.pipeline import planning
 from tfbuild.plan.model import Request

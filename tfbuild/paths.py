@@ -40,6 +40,6 @@ def area(name: str) -> Path:
 
 
 def data_file(name: str) -> Path:
-    """`recipes` or `Dockerfile`: inside an installed package, or at the top of a checkout."""
+    """`recipes`, `kernels` or `Dockerfile`: inside an installed package, or at the top of a checkout."""
     packaged = PACKAGE / "data" / name
     return packaged if packaged.exists() else PACKAGE.parent / name

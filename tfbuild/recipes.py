@@ -1,9 +1,11 @@
-"""The tables in `recipes/`, typed and loaded on first use."""
+"""The tables in `recipes/` and `kernels/`, typed and loaded on first use."""
 
 import functools
 import os
 from pathlib import Path
 from typing import Literal
+
+from msgspec.structs import replace
 
 from tfbuild import paths, records
 from tfbuild.errors import InputError
@@ -130,13 +132,23 @@ class CudaTable(Table, frozen=True):
 
 
 class Kernel(Table, frozen=True):
+    """A row of a family's table.toml."""
+
     op: str
     family: str
     types: tuple[str, ...]
-    loops: tuple[str, ...]
+    loops: tuple[str, ...] = ("NoLoop",)
+    also: tuple[str, ...] = ()
     domain: Literal["real", "positive", "unit", "above-one"] = "real"
-    tolerance: Literal["relative", "accumulated", "scaled"] = "relative"
+    tolerance: Literal["exact", "relative", "accumulated", "scaled", "reference"] = "relative"
+    epsilons: float | None = None
+    properties: tuple[str, ...] = ()
     extra_types: tuple[str, ...] = ()
+    folder: str = ""  # Filled in when the table is read.
+
+    def __post_init__(self) -> None:
+        if self.tolerance == "reference" and self.epsilons is None:
+            raise ValueError("the tolerance 'reference' needs `epsilons`")
 
 
 class _KernelTable(Table, frozen=True):
@@ -219,7 +231,12 @@ def cuda_table() -> CudaTable:
 
 @functools.cache
 def kernels() -> tuple[Kernel, ...]:
-    return records.read_toml(_folder() / "kernels.toml", _KernelTable).kernel
+    """Return the rows of every family's table."""
+    return tuple(
+        replace(kernel, folder=table.parent.name)
+        for table in sorted(paths.data_file("kernels").glob("*/table.toml"))
+        for kernel in records.read_toml(table, _KernelTable).kernel
+    )
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import numpy as np
 
 # In units of the type's epsilon. Stock and libmvec are each up to 4 units in the last place from the truth,
 # and older Eigen a little more. A sum in another order differs by more.
-_EPSILONS = {"relative": 16, "accumulated": 256, "scaled": 64}
+_EPSILONS = {"relative": 16, "accumulated": 256, "scaled": 64, "exact": 0}
 
 
 def _limits(dtype: Any) -> tuple[float, float]:
@@ -22,6 +22,7 @@ def difference(
 ) -> str | None:
     """The worst disagreement in words, or None.
 
+    `exact` allows no difference but in the bits of a NaN.
     `relative` and `accumulated` measure against each element, and tell the two zeros apart.
     `scaled` measures against the largest element, for results that come from cancellation.
     """
@@ -40,10 +41,34 @@ def difference(
                 size = np.maximum(size, min(np.max(size, where=finite, initial=1.0), 1e4))
             # TensorFlow flushes denormals to zero, so all that is near them counts as equal.
             allowed = (epsilons or _EPSILONS[tolerance]) * epsilon * size + 4 * tiny
+            if tolerance == "exact":
+                allowed = 0
             same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
             wrong = ~(same | (finite & (np.abs(actual - expected) <= allowed)))
             if tolerance != "scaled":
                 wrong |= (actual == 0) & (expected == 0) & (np.signbit(actual) != np.signbit(expected))
+    return _in_words(wrong, actual, expected)
+
+
+def error(actual: Any, stock: Any, reference: Any, epsilons: float) -> str | None:
+    """Say where `actual` is too far from a more precise `reference`, relative to its largest element, or None.
+
+    NaN and the infinities must be where `stock` has them.
+    """
+    if (actual.shape, actual.dtype) != (stock.shape, stock.dtype) or stock.dtype.kind in "iub":
+        return difference(actual, stock)
+    epsilon, tiny = _limits(stock.dtype)
+    with np.errstate(all="ignore"):
+        actual, stock = actual.astype(np.float64), stock.astype(np.float64)
+        reference = np.asarray(reference, np.float64).reshape(stock.shape)
+        expected = np.where(np.isfinite(stock) & np.isfinite(reference), reference, stock)
+        largest = np.max(np.abs(expected), where=np.isfinite(expected), initial=0.0)
+        same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        near = np.abs(actual - expected) <= epsilons * epsilon * largest + 4 * tiny
+    return _in_words(~(same | near), actual, expected)
+
+
+def _in_words(wrong: Any, actual: Any, expected: Any) -> str | None:
     if not wrong.any():
         return None
     first = int(np.argmax(wrong))

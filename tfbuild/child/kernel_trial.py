@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import statistics
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Union
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,7 @@ import tensorflow as tf
 from . import agreement, kernel_cases
 from .kernel_cases import Case, Spec
 
+Outcome = Union[list[Any], str]  # The outputs, or the error.
 STOCK = -1
 # Less than TensorFlow spends around any op. Counting it keeps a few dozen nanoseconds from deciding.
 _DISPATCH_NANOSECONDS = 1000
@@ -40,37 +42,76 @@ def fast_calls(spec: Spec) -> int:
     return int(_library.tfbuild_fast_calls(_name(spec)))
 
 
-def _outcome(case: Case) -> Any:
+def _outcome(case: Case) -> Outcome:
     try:
         call = case.prepare()
-        call(*case.tensors)  # A variable's first update only makes its buffer its own.
-        return np.asarray(call(*case.tensors).numpy())
+        if case.has_variables:
+            call(*case.tensors)  # A variable's first update only makes its buffer its own.
+        return [np.asarray(output.numpy()) for output in call(*case.tensors)]
     except tf.errors.OpError as error:
         return f"{type(error).__name__}: {error.message}"
 
 
-def _fault(case: Case, expected: Any) -> str | None:
-    actual = _outcome(case)
-    if isinstance(actual, str) or isinstance(expected, str):
-        is_same = isinstance(actual, str) and isinstance(expected, str) and actual == expected
-        return None if is_same else f"another error than stock's for {case}"
-    found = agreement.difference(actual, expected, case.spec["tolerance"])
-    return found and f"{found}, for {case}"
+def _difference(case: Case, actual: Outcome, stock: Outcome) -> str | None:
+    if isinstance(actual, str) or isinstance(stock, str):
+        is_same = isinstance(actual, str) and isinstance(stock, str) and actual == stock
+        return None if is_same else "another error than stock's"
+    tolerance = "exact" if case.is_exact else case.spec["tolerance"]
+    epsilons = case.spec["epsilons"]
+    if tolerance == "reference":
+        references = tf.nest.flatten(case.reference()) if case.reference else stock
+        found = [agreement.error(*arrays, epsilons) for arrays in zip(actual, stock, references)]
+    else:
+        found = [agreement.difference(*arrays, tolerance, epsilons) for arrays in zip(actual, stock)]
+    return next(filter(None, found), None)
+
+
+class _Checks:
+    """All that one kernel is held to, with what the stock kernel gives for it."""
+
+    def __init__(self, spec: Spec) -> None:
+        use(spec, STOCK)
+        self._timed, others = kernel_cases.cases(spec)
+        self._expected = [(case, _outcome(case)) for case in self._timed + others()]
+        self._claims = [
+            (name, case, holds, self._where(case, holds))
+            for name in spec["properties"]
+            for case, holds in kernel_cases.claims(spec, name)
+        ]
+
+    @staticmethod
+    def _where(case: Case, holds: Callable[[Any], Any]) -> Any:
+        outcome = _outcome(case)
+        if isinstance(outcome, str):
+            raise ValueError(f"A property's case fails, for {case}: {outcome}")
+        with np.errstate(all="ignore"):
+            return np.asarray(holds(outcome[0]), bool)
+
+    def faults(self) -> Iterator[str]:
+        """Yield what is wrong with the candidate in use."""
+        for case, stock in self._expected:
+            actual = _outcome(case)
+            if found := _difference(case, actual, stock):
+                yield f"{found}, for {case}"
+            if case in self._timed and _difference(case.exactly(), _outcome(case), actual):
+                yield f"another result on a second run, for {case}"
+        for name, case, holds, for_stock in self._claims:
+            lost = for_stock & ~self._where(case, holds)
+            if lost.any():
+                where = f"{int(lost.sum())} places, first at {int(np.argmax(lost))}"
+                yield f"stock keeps the property '{name}' and this does not, in {where}, for {case}"
 
 
 def check(spec: Spec, candidates: int) -> list[str | None]:
-    """For each candidate, None if it agrees with stock on every case."""
-    timed, others = kernel_cases.cases(spec)
-    cases = timed + others()
-    use(spec, STOCK)
-    expected = [_outcome(case) for case in cases]
+    """For each candidate, None if it agrees with stock on every case and keeps the properties that stock keeps."""
+    checks = _Checks(spec)
     faults: list[str | None] = []
     for candidate in range(candidates):
         if not use(spec, candidate):
             faults.append("unavailable")
             continue
         fast_calls(spec)
-        fault = next(filter(None, map(_fault, cases, expected)), None)
+        fault = next(checks.faults(), None)
         faults.append(fault or (None if fast_calls(spec) else "unavailable"))
     return faults
 

@@ -167,7 +167,7 @@ def _build_and_verify(plan: Plan, settings: Settings) -> Built:
 
     with BuildLog(plan.digest) as log:
         if plan.kind == "quick":
-            from tfbuild.build.quick import quick_build
+            from tfbuild.builders.kernels import quick_build
 
             wheel, manifest = quick_build.run(plan, runner_for(plan, log), log)
         else:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tfbuild import files, paths
+from tfbuild import paths
 from tfbuild.build.runners import engines
+from tfbuild.builders.kernels import sources
 from tfbuild.errors import Refused, UsageError
 from tfbuild.machine import compilers, cuda_probe, described, host, pythons
 from tfbuild.machine.model import Cuda, Python
@@ -46,7 +47,7 @@ def make_plan(request: Request) -> Plan:
         bazel=None if request.quick else find_bazel(request, recipe, tree),
         cuda=choice,
         deps=_deps(request),
-        kernel_sources=_kernel_sources() if request.quick else "",
+        kernel_sources=sources.digest() if request.quick else "",
     )
     return planner.make_plan(request, facts)
 
@@ -134,14 +135,6 @@ def find_bazel(request: Request, recipe: Recipe, tree: Tree | None) -> BazelBina
         return bazel_binary.given(request.bazel)
     version = tree.bazel if tree and tree.bazel else recipe.bazel
     return BazelBinary(version, str(paths.home() / "downloads" / f"bazel-{version}"), downloaded=True)
-
-
-def _kernel_sources() -> str:
-    """All that decides which kernels a quick wheel holds, and how they compute."""
-    sources = [*(paths.PACKAGE / "build/quick").rglob("*"), paths.data_file("recipes") / "kernels.toml"]
-    return files.digest_of(
-        {path.name: files.sha256(path) for path in sources if path.is_file() and path.suffix != ".pyc"}
-    )
 
 
 def script(plan: Plan, settings: Settings) -> str:

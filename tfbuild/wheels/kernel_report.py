@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tfbuild import recipes, records
+from tfbuild import paths, recipes, records
 from tfbuild.errors import InputError
 from tfbuild.recipes import Kernel
 from tfbuild.records import SCHEMA, Record
@@ -42,19 +42,25 @@ def read(wheel: Path) -> KernelReport:
         return records.from_json(zipped.read(PATH), KernelReport, f"{PATH} in {wheel.name}")
 
 
-def describe(kernel: Kernel, kind: str) -> dict[str, str]:
+def describe(kernel: Kernel, kind: str) -> dict[str, object]:
     """A kernel as the child process wants it."""
     return {
         "op": kernel.op,
         "type": kind,
         "family": kernel.family,
+        "cases": str(paths.data_file("kernels") / kernel.folder / "cases.py"),
         "domain": kernel.domain,
         "tolerance": kernel.tolerance,
+        "epsilons": kernel.epsilons,
+        "properties": kernel.properties,
     }
 
 
-def described(library: LibraryReport) -> list[dict[str, str]]:
+def described(library: LibraryReport) -> list[dict[str, object]]:
     """The kernels that a library holds, as far as this tfbuild knows them."""
-    table = {kernel.op: kernel for kernel in recipes.kernels()}
-    names = (result.kernel.partition("/") for result in library.kernels if result.is_inside)
-    return [describe(table[op], kind) for op, _, kind in names if op in table]
+    known = {
+        f"{kernel.op}/{kind}": describe(kernel, kind)
+        for kernel in recipes.kernels()
+        for kind in kernel.types + kernel.extra_types
+    }
+    return [known[result.kernel] for result in library.kernels if result.is_inside and result.kernel in known]

@@ -1,0 +1,81 @@
+"""The inputs on which the image kernels are timed and checked."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from tfbuild_child.kernel_cases import Case, Cases, Inputs, Shape
+
+
+def _pixels(inputs: Inputs) -> Cases:
+    def call(images: Any, amount: float = 0.3) -> Case:
+        return inputs.case(images, *([np.float32(amount)] if inputs.op.startswith("Adjust") else []))
+
+    def others() -> list[Case]:
+        shapes = [(1, 1, 3), (7, 9, 3), (2, 33, 31, 3), (0, 4, 3), (4, 4, 4), (5, 3), (3,)]
+        cases = [call(inputs.images(shape), amount) for shape in shapes for amount in (-0.7, 0, 0.3, 1, 2.5)]
+        spoiled = (
+            np.abs(x) / 4
+            for x in inputs.spoiled((6, 8, 3))
+            if inputs.op != "AdjustHue" or np.isfinite(x).all()
+        )
+        return [*cases, call(inputs.images((9, 9, 3)) * 255), *map(call, spoiled)]
+
+    return [call(inputs.images((32, 32, 3))), call(inputs.images((4, 224, 224, 3)))], others
+
+
+def _resize(inputs: Inputs) -> Cases:
+    def resize(shape: Shape, size: Any, half: bool = True) -> Case:
+        return inputs.case(inputs.images(shape), size, half_pixel_centers=half)
+
+    def others() -> list[Case]:
+        shapes = [(1, 1, 1, 1), (2, 7, 9, 3), (3, 40, 31, 4), (0, 4, 4, 3), (4, 4, 3)]
+        sizes = [[1, 1], [7, 9], [13, 5], [77, 90], [0, 4], [3]]
+        cases = [resize(shape, size, half) for shape in shapes for size in sizes for half in (False, True)]
+        return cases + [inputs.case(x, [9, 11]) for x in inputs.spoiled((1, 6, 8, 3))]
+
+    return [
+        resize((1, 32, 32, 3), [48, 48]),
+        resize((2, 375, 500, 3), [224, 224]),
+        resize((2, 160, 160, 3), [299, 299]),
+    ], others
+
+
+def _warp(inputs: Inputs) -> Cases:
+    turn = [0.96, -0.28, 9.5, 0.28, 0.96, -7.25, 0, 0]
+
+    def warp(
+        images: Any, maps: Any, size: Any, interpolation: str = "BILINEAR", fill: str = "REFLECT"
+    ) -> Case:
+        transforms = np.array(maps, np.float32)
+        return inputs.case(
+            images, transforms, size, np.float32(0.5), interpolation=interpolation, fill_mode=fill
+        )
+
+    def others() -> list[Case]:
+        far, tilted = [3.1, 0.4, -70.3, -0.7, 4.3, -41.1, 0, 0], [1, 0, 0, 0, 1, 0, 0.01, 0.02]
+        cases = [
+            warp(inputs.images(shape), maps, [29, 33], interpolation, fill)
+            for shape in ((2, 17, 23, 3), (2, 1, 5, 2))
+            for maps in ([turn], [turn, far], [tilted])
+            for interpolation in ("NEAREST", "BILINEAR")
+            for fill in ("CONSTANT", "NEAREST", "REFLECT", "WRAP")
+        ]
+        bad = [
+            warp(inputs.images((2, 4, 4, 3)), [turn] * 3, [4, 4]),
+            warp(inputs.images((4, 4, 3)), [turn], [4, 4]),
+        ]
+        bad += [
+            warp(inputs.images((1, 4, 4, 3)), [turn], [0, 4]),
+            warp(inputs.images((0, 4, 4, 3)), [turn], [4, 4]),
+        ]
+        return cases + bad + [warp(x, [turn], [20, 20]) for x in inputs.spoiled((1, 20, 20, 3))]
+
+    return [
+        warp(inputs.images((1, 32, 32, 3)), [turn], [32, 32]),
+        warp(inputs.images((2, 224, 224, 3)), [turn], [224, 224]),
+    ], others
+
+
+FAMILIES = {"pixels": _pixels, "contrast": _pixels, "resize": _resize, "warp": _warp}

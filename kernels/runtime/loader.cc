@@ -1,0 +1,159 @@
+// TensorFlow loads this from tensorflow-plugins/ at import. It is compiled without CPU flags and links to
+// nothing of TensorFlow's, so it is safe on any machine and beside any release.
+#include <dlfcn.h>
+#include <link.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace {
+
+struct Feature {
+  const char* name;
+  unsigned leaf, subleaf, reg, bit;
+};
+struct Library {
+  const char* file;
+  std::vector<Feature> features;
+};
+
+#include "libraries.h"  // kRelease, and kLibraries with the best one first.
+
+std::string Content(const std::string& path) {
+  std::string content;
+  if (FILE* file = std::fopen(path.c_str(), "rb")) {
+    char block[1 << 14];
+    for (size_t size; (size = std::fread(block, 1, sizeof block, file));) content.append(block, size);
+    std::fclose(file);
+  }
+  return content;
+}
+
+std::string Folder(const std::string& path) { return path.substr(0, path.rfind('/')); }
+
+bool Has(const Feature& feature) {
+#if defined(__x86_64__)
+  unsigned regs[4] = {};
+  if (!__get_cpuid_count(feature.leaf, feature.subleaf, regs, regs + 1, regs + 2, regs + 3)) return false;
+  // The CPU may have wide registers that the operating system does not save.
+  const std::string name = feature.name;
+  __builtin_cpu_init();
+  if (name == "avx" && !__builtin_cpu_supports("avx")) return false;
+  if (name == "avx512f" && !__builtin_cpu_supports("avx512f")) return false;
+  return regs[feature.reg] >> feature.bit & 1;
+#else
+  std::string listing = Content("/proc/cpuinfo");
+  std::replace(listing.begin(), listing.end(), '\n', ' ');
+  return listing.find(std::string(" ") + feature.name + " ") != std::string::npos;
+#endif
+}
+
+// NVML is asked because starting CUDA itself would break programs that fork later.
+bool GpuIsVisible() {
+  const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (chosen && (chosen[0] == '\0' || chosen[0] == '-')) return false;
+  if (void* nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW)) {
+    const auto start = reinterpret_cast<int (*)()>(dlsym(nvml, "nvmlInit_v2"));
+    const auto count = reinterpret_cast<int (*)(unsigned*)>(dlsym(nvml, "nvmlDeviceGetCount_v2"));
+    const auto stop = reinterpret_cast<int (*)()>(dlsym(nvml, "nvmlShutdown"));
+    if (start && count && stop && start() == 0) {
+      unsigned gpus = 0;
+      const bool counted = count(&gpus) == 0;
+      stop();
+      if (counted) return gpus > 0;
+    }
+  }
+  return access("/dev/nvidiactl", F_OK) == 0 || access("/dev/nvhost-gpu", F_OK) == 0;
+}
+
+// A source build has the same version but may have another ABI. Stock is the manylinux wheel whose RECORD
+// lists the very library that is loaded.
+bool IsStock(const std::string& framework) {
+  struct stat status;
+  if (stat(framework.c_str(), &status) != 0) return false;
+  for (const char* name : {"tensorflow", "tensorflow_cpu"}) {
+    const std::string info = Folder(framework) + "/../" + name + "-" + kRelease + ".dist-info/";
+    const std::string record = Content(info + "RECORD");
+    const size_t row = record.find("tensorflow/libtensorflow_framework.so.2,");
+    if (row == std::string::npos || Content(info + "WHEEL").find("manylinux") == std::string::npos) continue;
+    const size_t size = record.rfind(',', record.find('\n', row)) + 1;
+    if (std::strtoll(record.c_str() + size, nullptr, 10) == status.st_size) return true;
+  }
+  return false;
+}
+
+// Never freed: a program may ask during exit.
+std::string& reason = *new std::string;
+std::string& loaded_library = *new std::string;
+
+// Returns why the kernels are not in use, or nothing.
+std::string Load() {
+  void* framework = dlopen("libtensorflow_framework.so.2", RTLD_NOW | RTLD_NOLOAD);
+  void* api = dlopen("libtensorflow_cc.so.2", RTLD_NOW | RTLD_NOLOAD);
+  const auto version = api ? reinterpret_cast<const char* (*)()>(dlsym(api, "TF_Version")) : nullptr;
+  std::string release = version ? version() : "";
+  release.erase(std::remove(release.begin(), release.end(), '-'), release.end());
+  if (version && release != kRelease) {
+    return "they are for TensorFlow " + std::string(kRelease) + ", and this is " + release +
+           ". Run `tfbuild wheel --quick` again";
+  }
+  link_map* loaded = nullptr;
+  if (!version || !framework || dlinfo(framework, RTLD_DI_LINKMAP, &loaded) != 0 || !IsStock(loaded->l_name)) {
+    return "they are for the stock TensorFlow " + std::string(kRelease) + " wheel, and this is another build";
+  }
+  if (GpuIsVisible()) return "a GPU is visible. For a run on the CPU, set CUDA_VISIBLE_DEVICES=-1";
+
+  Dl_info self;
+  dladdr(reinterpret_cast<void*>(&Load), &self);
+  std::string lacking;
+  for (const Library& library : kLibraries) {
+    const auto missing = std::find_if_not(library.features.begin(), library.features.end(), Has);
+    if (missing != library.features.end()) {
+      lacking = missing->name;
+      continue;
+    }
+    loaded_library = Folder(self.dli_fname) + "/../tfbuild_kernels/" + library.file;
+    void* kernels = dlopen(loaded_library.c_str(), RTLD_NOW);
+    if (!kernels) return dlerror();
+    const auto install = reinterpret_cast<bool (*)()>(dlsym(kernels, "tfbuild_install"));
+    return install && install() ? "" : "this TensorFlow's kernel registry is not as expected";
+  }
+  return "they need " + lacking + ", which this CPU lacks. Run `tfbuild wheel --quick` on this machine";
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void TF_InitKernel() {
+  static bool has_run = false;  // TensorFlow may find the folder under several paths.
+  if (has_run) return;
+  has_run = true;
+  const std::string setting = std::getenv("TFBUILD_DISABLE_KERNELS") ? std::getenv("TFBUILD_DISABLE_KERNELS") : "";
+  if (!setting.empty() && setting != "0") {
+    reason = "TFBUILD_DISABLE_KERNELS is set";
+    return;
+  }
+  reason = Load();
+  if (!reason.empty()) {
+    std::fprintf(stderr,
+                 "tfbuild-kernels: using the stock kernels, because %s. TFBUILD_DISABLE_KERNELS=1 silences this.\n",
+                 reason.c_str());
+  }
+}
+
+// For `import tfbuild_kernels`. The reason is empty where the library is in use.
+const char* tfbuild_reason() { return reason.c_str(); }
+const char* tfbuild_library() { return loaded_library.c_str(); }
+}
+#pragma GCC visibility pop

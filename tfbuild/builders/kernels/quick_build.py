@@ -1,0 +1,119 @@
+"""Compiles the kernels, picks the winners and packs them."""
+
+import shutil
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tfbuild import events, files, records
+from tfbuild.build import finish
+from tfbuild.build.log import BuildLog
+from tfbuild.build.runners.base import Runner
+from tfbuild.builders.kernels import generate, selection, sources
+from tfbuild.builders.kernels.selection import Selection
+from tfbuild.errors import Refused
+from tfbuild.plan.model import Mount, Plan, Step, Variant
+from tfbuild.plan.steps import SYSTEM_PATH
+from tfbuild.sandbox.environments import Environment
+from tfbuild.wheels import kernel_report, pack, stock
+from tfbuild.wheels.manifest import Manifest
+
+_METADATA = """\
+Metadata-Version: 2.1
+Name: tfbuild-kernels
+Version: 0
+Summary: CPU kernels for stock TensorFlow {release}, compiled by tfbuild
+Requires-Python: >=3.9
+
+Install it beside tensorflow or tensorflow-cpu {release}. TFBUILD_DISABLE_KERNELS=1 turns it off.
+"""
+_NOTICE = """\
+The libraries in this wheel hold tfbuild's kernels and code from the headers of TensorFlow {release}:
+TensorFlow and Abseil (Apache-2.0), Eigen (MPL-2.0) and Protocol Buffers (BSD-3-Clause).
+Their terms are in the other files of this folder, copied from the stock wheel. The Eigen source is in
+that wheel's tensorflow/include folder, unchanged.
+"""
+
+
+def run(plan: Plan, runner: Runner, log: BuildLog) -> tuple[Path, Manifest]:
+    environment = stock.stock_environment(stock.tensorflow(plan.release, plan.arch), plan.facts.python)
+    candidates = generate.candidates(plan.request.kernels)
+    sources.copy_to(Path(plan.work, "src"))
+    generate.write(plan, dict.fromkeys(plan.variants, candidates), "trial")
+    _ninja(plan, environment, runner, log, "Compiling the kernels")
+
+    selections: dict[Variant, Selection] = {}
+    for variant in plan.variants:
+        if _runs_here(plan, variant):
+            library = Path(plan.work, generate.folder_of(variant), "trial.so")
+            selections[variant] = selection.measured(candidates, library, environment)
+        else:
+            events.warn(
+                f"This machine cannot run {variant.label} code, so that choice of kernels was not measured."
+            )
+            selections[variant] = selection.unmeasured(candidates)
+    if not any(chosen.winners for chosen in selections.values()):
+        raise Refused(
+            "No kernel beats stock on this CPU, so there is nothing to ship.",
+            "`tfbuild tune` may still help.",
+        )
+    generate.write(plan, {variant: chosen.winners for variant, chosen in selections.items()}, "kernels")
+    _ninja(plan, environment, runner, log, "Linking the winners")
+    return _pack(plan, environment, selections)
+
+
+def _runs_here(plan: Plan, variant: Variant) -> bool:
+    return bool(plan.facts.host.cpu and plan.facts.host.cpu.has(*variant.features))
+
+
+def _ninja(plan: Plan, environment: Environment, runner: Runner, log: BuildLog, title: str) -> None:
+    import ninja
+
+    mounts = [
+        Mount(str(environment.site_packages / "tensorflow"), f"{plan.root}/tensorflow"),
+        Mount(str(Path(ninja.BIN_DIR, "ninja")), f"{plan.root}/ninja"),
+    ]
+    # The compiler's assembler and linker may be beside it.
+    compiler_folder = Path(plan.facts.toolchain.compiler.cxx).parent
+    env = {"PATH": f"{compiler_folder}:{SYSTEM_PATH}", "LANG": "C.UTF-8"}
+    jobs = plan.jobs
+    while (
+        ended := log.run(runner, step := Step(title, ("./ninja", f"-j{jobs}"), plan.root, env), mounts)
+    ).status:
+        if jobs == 1 or not log.ran_out_of_memory(ended):
+            raise log.failure(step, ended)
+        jobs = log.fewer_jobs(jobs)
+
+
+def _pack(
+    plan: Plan, environment: Environment, selections: dict[Variant, Selection]
+) -> tuple[Path, Manifest]:
+    work = Path(plan.work)
+    folder = work / "unpacked"
+    files.remove_tree(folder)
+    licences = folder / "tfbuild_kernels.dist-info/licenses"
+    contents = generate.installed_files(plan, "kernels", folder) | {
+        licences / "TensorFlow-THIRD_PARTY_NOTICES.txt": environment.site_packages
+        / "tensorflow/THIRD_PARTY_NOTICES.txt",
+        licences / "TensorFlow-LICENSE": environment.site_packages / "tensorflow/include/LICENSE",
+    }
+    for destination, source in contents.items():
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, destination)
+    files.write(licences / "NOTICE", _NOTICE.format(release=plan.release))
+    files.write(licences.parent / "METADATA", _METADATA.format(release=plan.release))
+    libraries = tuple(
+        kernel_report.LibraryReport(f"lib{generate.folder_of(variant)}.so", variant.label, chosen.results)
+        for variant, chosen in selections.items()
+    )
+    records.write_json(folder / kernel_report.PATH, kernel_report.KernelReport(libraries))
+    draft = finish.draft_manifest(plan)
+    targets = tuple(
+        replace(
+            target,
+            kernels=len({winner.name for winner in chosen.winners}),
+            measured=_runs_here(plan, variant),
+        )
+        for target, (variant, chosen) in zip(draft.targets, selections.items(), strict=True)
+    )
+    return pack.pack(folder, replace(draft, targets=targets), [], work)
