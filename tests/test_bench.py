@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,10 +16,10 @@ from msgspec.structs import replace
 from tests.support import browser, needs
 from tests.support.cli import wait_for
 from tfbuild import records
-from tfbuild.bench import compare, rounds, runtime_settings, statistics, tune
+from tfbuild.bench import compare, conclusion, rounds, runtime_settings, statistics, tune
 from tfbuild.bench.model import Comparison, Contestant, Figures, Options, Result, Side
 from tfbuild.bench.runtime_settings import RuntimeSettings, Tuned
-from tfbuild.child import agreement, inception
+from tfbuild.child import agreement, inception, measure
 from tfbuild.machine import host
 from tfbuild.sandbox.harness import Child
 
@@ -58,7 +59,7 @@ def test_verdicts():
 def test_the_search_keeps_a_small_gain_only_if_it_shows_twice(monkeypatch, seen, is_kept):
     ratios = list(seen)
 
-    def measure(workload, sides, *_):
+    def measure(workload, sides, *_, **__):
         def result(side):
             ratio = ratios.pop(0) if side.name == "xla=on" else 1.0
             return Result(workload, "inference", side.name, "best", "", ratio=ratio, stock=Figures(1))
@@ -141,6 +142,35 @@ def test_sides_alternate_in_fresh_processes(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("is_slow_to_start", "processes"), [(True, 2), (False, 6)])
+def test_only_a_large_model_takes_several_rounds_in_one_process(monkeypatch, is_slow_to_start, processes):
+    case = {
+        "name": None,
+        "mode": "training",
+        "unit": "/s",
+        "in_summary": True,
+        "is_slow_to_start": is_slow_to_start,
+    }
+    answers = {
+        "measure.start": {
+            "import_seconds": 1,
+            "cases": [case],
+            "why_kernels_are_off": "they are for another CPU",
+        },
+        "measure.prepare": {"step_seconds": 1, "outputs": [[1.0]]},
+        "measure.run": 5.0,
+        "measure.peak": 1,
+    }
+    child = mock.Mock()
+    child.return_value.call.side_effect = lambda function, **_: answers[function]
+    monkeypatch.setattr(rounds, "Child", child)
+    monkeypatch.setattr(rounds.limits, "free_memory", lambda: 1 << 40)
+    sides = [Side("stock", "python", "tensorflow"), Side("ours", "python", "tensorflow", "stock")]
+    (result,), warnings = compare.measure("model", sides, Options(budget=0))
+    assert (result.rounds, child.call_count) == (3, processes)
+    assert "The kernels of ours are off: they are for another CPU." in warnings
+
+
 MARKUP = "<img src=x> | [bold]"
 
 
@@ -186,6 +216,66 @@ def test_a_saved_comparison_is_shown_again(cli, saved):
 def test_outputs_that_differ_fail_the_command(cli, saved):
     saved.write_text(saved.read_text().replace('"outputs_agree": true', '"outputs_agree": false'))
     assert "outputs differ" in cli.error("report", saved)
+    assert cli("report", saved, status=1).stdout.splitlines()[-1].startswith("Do not use it")
+
+
+@pytest.fixture
+def default_run(saved):
+    """Inception comes last, as release 0.1 stored it."""
+    comparison = records.read_json(saved, Comparison)
+    row = replace(comparison.results[0], candidate="tfbuild-kernels 2.22.0+x86.64.v4", workload="math")
+    inference = replace(row, workload="inception-v3", own=replace(row.own, kernel_share=0.9))
+    training = replace(inference, mode="training", ratio=1.85)
+    results = (row, replace(row, case="tanh float32"), inference, training)
+    return replace(comparison, results=results, warnings=("The machine is very noisy. " * 4,))
+
+
+def test_the_default_output_is_short_and_ends_on_inception(cli, default_run, saved):
+    records.write_json(saved, default_run)
+    lines = cli("report", saved).stdout.splitlines()
+    assert len(lines) <= 13
+    assert max(map(len, lines)) <= 80
+    assert [line.split()[0] for line in lines if "faster" in line] == ["inception-v3", "inception-v3", "math"]
+    assert lines[-1] == "Inception v3 is 2.00x as fast in inference and 1.85x as fast in training."
+
+
+def test_details_are_shown_on_request(cli, default_run, saved):
+    details = ("tanh float32", "Peak memory", "Conv2D", "90% of the candidate's time")
+
+    def shown(*flags, profile=False):
+        records.write_json(saved, replace(default_run, options=Options(profile=profile)))
+        printed = cli("report", saved, *flags).stdout
+        return [words in printed for words in details]
+
+    assert shown() == [False, False, False, False]
+    assert shown("--verbose") == [True, True, False, False]
+    assert shown(profile=True) == [True, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "ratio", "expected"),
+    [
+        ("inconclusive", 1.3, "lstm is not clearly different (1.30x) in training."),
+        ("slower", 0.8, "lstm is slower (0.80x) in training."),
+        ("same", 1.01, "lstm is just as fast in training."),
+        ("cannot_run", None, "lstm could not be compared."),
+    ],
+)
+def test_the_conclusion_claims_no_more_than_the_verdict(verdict, ratio, expected):
+    assert (
+        conclusion.sentence([Result("lstm", "training", "ours", "stock", verdict, ratio=ratio)]) == expected
+    )
+
+
+def test_gradients_are_compared_variable_by_variable():
+    large, small, only_rounding = [100.0, -200.0], [1.0, 2.0], [1e-9, -1e-9]
+    expected = [large, small, small, only_rounding]
+    assert measure.gradient_distance([large, small, small, [-1e-9, 1e-9]], expected) < 1e-6
+    for wrong in ([2.0, 1.0], [2.0, 4.0], [0.0, 0.0], [1.0, math.nan], [1.0]):
+        assert (
+            measure.gradient_distance([large, wrong, small, only_rounding], expected)
+            > compare.GRADIENT_TOLERANCE
+        )
 
 
 @pytest.mark.parametrize("width", [1200, 360])
@@ -283,13 +373,43 @@ for name in "ab": tf.io.write_file(f"photos/{name}/1.PNG", tf.io.encode_png(tf.o
     return folder
 
 
+LARGE_MODELS = {"inception-v3", "inception-resnet-v2", "resnet50", "mobilenet-v2", "efficientnet-b0"}
+
+# Keras's convolutions, with the fault that a variable names.
+FAULTY_CONVOLUTIONS = """
+import os, tensorflow as tf
+plain = tf.nn.convolution
+@tf.custom_gradient
+def flip_gradient(kernel):
+    return tf.identity(kernel), lambda gradient: gradient[::-1, ::-1]
+def faulty(images, kernel, *arguments, **named):
+    fault, kernel = os.environ["FAULT"], tf.convert_to_tensor(kernel)
+    result = plain(images, flip_gradient(kernel) if fault == "gradient" else kernel, *arguments, **named)
+    if fault == "rounding":  # Up to 128 epsilons of the largest output, in every output.
+        return result + tf.stop_gradient(tf.sin(result * 12345) * tf.reduce_max(tf.abs(result)) * 2.0**-16)
+    return result * 1.01 if fault == "scale" else result
+tf.nn.convolution = faulty
+"""
+
+
+def results_with_faults(stock, folder, workload, options, faults):
+    (folder / "sitecustomize.py").write_text(FAULTY_CONVOLUTIONS)
+    baseline = Side("stock", str(stock.python), "tensorflow")
+    sides = [
+        Side(fault, baseline.python, "tensorflow", "stock", {"PYTHONPATH": str(folder), "FAULT": fault})
+        for fault in faults
+    ]
+    results, _ = compare.measure(workload, [baseline, *sides], options, least_rounds=1, starts_together=True)
+    return {result.candidate: result for result in results}
+
+
 @pytest.mark.slow
 class TestWithTensorFlow:
     @pytest.mark.parametrize("workload", compare.workloads())
     def test_each_workload_runs_and_gives_finite_outputs(self, stock, workload, tmp_path):
         with Child(stock.python) as child:
-            # Inception-ResNet's training step takes a minute to trace, and is the same code as the LSTM's.
-            options = {"batch_size": 2, "mode": "inference" if "resnet" in workload else None}
+            # A large model's training step takes half a minute to trace, and is the same code as the convnet's.
+            options = {"batch_size": 2, "mode": "inference" if workload in LARGE_MODELS else None}
             cases = child.call("measure.start", runtime="tensorflow", workload=workload, options=options)[
                 "cases"
             ]
@@ -298,15 +418,32 @@ class TestWithTensorFlow:
                 outputs = child.call("measure.prepare", number=number)["outputs"]
                 assert np.isfinite(outputs).all()
                 assert np.abs(outputs).max() > 1e-4
+            if workload in LARGE_MODELS:
+                first, second = np.reshape(outputs[0], (2, -1))
+                assert np.abs(first - second).max() > 30 * compare.TOLERANCES["float32"] * np.abs(first).max()
             assert child.call("measure.profile")
 
-    def test_inceptions_outputs_depend_on_the_image(self, stock):
+    def test_a_wrong_gradient_is_caught_and_rounding_is_not(self, stock, tmp_path):
+        options = Options(mode="training", batch_size=16, budget=0)
+        results = results_with_faults(stock, tmp_path, "convnet", options, ["rounding", "gradient"])
+        assert (results["rounding"].outputs_agree, results["gradient"].outputs_agree) == (True, False)
+        assert results["rounding"].gradient_error > 0
+        assert "the gradients by" in conclusion.difference(results["gradient"])
+
+    def test_a_wrong_scale_is_caught_although_normalisation_hides_it(self, stock, tmp_path):
+        options = Options(mode="inference", batch_size=2, budget=0)
+        results = results_with_faults(
+            stock, tmp_path, "keras.applications.MobileNet", options, ["rounding", "scale"]
+        )
+        assert (results["rounding"].outputs_agree, results["scale"].outputs_agree) == (True, False)
+        assert results["rounding"].error > 0
+
+    def test_keras_models_take_channels_first(self, stock):
         with Child(stock.python) as child:
-            child.call(
-                "measure.start", runtime="tensorflow", workload="inception-v3", options={"batch_size": 2}
-            )
-            first, second = np.reshape(child.call("measure.prepare", number=0)["outputs"][0], (2, -1))
-        assert np.abs(first - second).max() > 10 * compare.TOLERANCES["float32"] * np.abs(first).max()
+            options = {"layout": "NCHW", "batch_size": 2}
+            child.call("measure.start", runtime="tensorflow", workload="convnet", options=options)
+            assert len(child.call("measure.prepare", number=0)["outputs"][0]) == 20
+            assert len(child.call("measure.prepare", number=1)["gradients"]) == 6
 
     def test_a_side_that_should_be_on_the_gpu_and_is_not(self, stock):
         sides = [

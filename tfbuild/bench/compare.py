@@ -14,11 +14,15 @@ from tfbuild import events, paths
 from tfbuild.bench import rounds, statistics
 from tfbuild.bench.model import Figures, Options, Result, Side
 from tfbuild.bench.rounds import CaseKey, Measured, Track
-from tfbuild.child.measure import distance
+from tfbuild.child.measure import distance, gradient_distance
 from tfbuild.machine import limits
 
 # As a share of the largest output. Reordered float32 sums stay far below the first; bfloat16 has 8 bits.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 1e-1, "float16": 5e-2}
+# Rounding turns a few ReLUs on or off, which moves a deep network's gradients far more than its outputs.
+# A wrong gradient is off by about its own size. In 16 bits a right one can be too, so those are not compared.
+GRADIENT_TOLERANCE = 0.25
+_LARGEST_ERROR = 1e30  # JSON has no infinity.
 _NUMBER = re.compile(r"[-+]?\d+\.\d+(?:e[-+]?\d+)?")
 
 
@@ -49,8 +53,12 @@ def measure(
     options: Options,
     least_rounds: int = statistics.LEAST_ROUNDS,
     patience: float | None = None,
+    starts_together: bool = False,
 ) -> tuple[list[Result], list[str]]:
-    """The results, and warnings about them."""
+    """Time a workload on the sides. Returns the results, and warnings about them.
+
+    The first round starts the sides one by one, for their start-up times, unless `starts_together` is set.
+    """
     tracks = {side.name: Track(side, failure=side.obstacle) for side in sides}
     for track in tracks.values():
         track.patience = patience or track.patience
@@ -58,8 +66,9 @@ def measure(
     with events.task(f"Timing {workload}", "rounds") as advance:
         while True:
             round_began = time.monotonic()
-            rounds.run(workload, list(tracks.values()), options, number)
-            number, now = number + 1, time.monotonic()
+            schedule = rounds.Schedule(number, max(1, least_rounds - number), starts_together or number > 0)
+            number += rounds.run(workload, list(tracks.values()), options, schedule)
+            now = time.monotonic()
             advance(number, None)
             results = _results(workload, tracks, options)
             open_results = [result for result in results if result.case is None and result.ratio is not None]
@@ -67,12 +76,21 @@ def measure(
             is_spent = now - began + (now - round_began) > options.budget
             if not open_results or (number >= least_rounds and (is_settled or is_spent)):
                 break
-    spreads = [statistics.spread(case.speeds) for track in tracks.values() for case in track.cases.values()]
+    return results, _warnings(workload, list(tracks.values()))
+
+
+def _warnings(workload: str, tracks: list[Track]) -> list[str]:
+    found = [
+        f"The kernels of {track.side.name} are off: {track.why_kernels_are_off.rstrip('.')}."
+        for track in tracks
+        if track.why_kernels_are_off
+    ]
+    spreads = [statistics.spread(case.speeds) for track in tracks for case in track.cases.values()]
     if spreads and (typical := stats.median(spreads)) > statistics.NOISY:
-        return results, [
+        found.append(
             f"The machine is noisy: {workload} varied by {typical:.0%} between rounds on the same side."
-        ]
-    return results, []
+        )
+    return found
 
 
 def _results(workload: str, tracks: dict[str, Track], options: Options) -> list[Result]:
@@ -95,7 +113,11 @@ def _figures(measured: Measured | None) -> Figures:
     first = measured.first
     speed = stats.geometric_mean(measured.speeds)
     times = first.get("import_seconds"), first.get("first_step_seconds")
-    return Figures(speed, first.get("device"), *times, first.get("peak"), first.get("profile") or {})
+    profile, kernel_seconds = first.get("profile") or {}, first.get("kernel_seconds")
+    share = (
+        min(1.0, kernel_seconds / sum(profile.values())) if profile and kernel_seconds is not None else None
+    )
+    return Figures(speed, first.get("device"), *times, first.get("peak"), profile, share)
 
 
 def _log_ratios(own: Measured, other: Measured) -> list[float]:
@@ -107,9 +129,10 @@ def _error(own: Measured, other: Measured) -> float | None:
     if "printed" in own.first:
         ours, theirs = ([float(word) for word in _NUMBER.findall(m.first["printed"])] for m in (own, other))
         return distance(ours, theirs) if theirs else None
-    if len(own.first["outputs"]) != len(other.first["outputs"]):
+    ours, theirs = (m.first["outputs"] + m.first.get("statistics", []) for m in (own, other))
+    if len(ours) != len(theirs):
         return math.inf
-    return max(map(distance, own.first["outputs"], other.first["outputs"]), default=None)
+    return max(map(distance, ours, theirs), default=None)
 
 
 def _with_ratio(result: Result, log_ratios: list[float]) -> Result:
@@ -142,12 +165,27 @@ def _case_result(workload: str, key: CaseKey, track: Track, baseline: Track, opt
         return replace(
             result, detail="; ".join(failures) or f"it has no {key[0]} mode", is_failure=is_failure
         )
+    return _with_ratio(_with_agreement(result, own, other, track.side, options), _log_ratios(own, other))
+
+
+def _with_agreement(result: Result, own: Measured, other: Measured, side: Side, options: Options) -> Result:
     error = _error(own, other)
-    agree = None if error is None else error <= (track.side.tolerance or TOLERANCES[options.precision])
-    if agree is False and options.script:
+    if error is None:
+        return result
+    tolerance = side.tolerance or TOLERANCES[options.precision]
+    agree: bool | None = error <= tolerance
+    if not agree and options.script:
         agree = None  # The numbers may as well be the script's own timings.
-    error = error if error is None else min(error, 1e30)  # JSON has no infinity.
-    return _with_ratio(replace(result, outputs_agree=agree, error=error), _log_ratios(own, other))
+    gradient_error = None
+    # A GPU multiplies float32 with fewer bits.
+    if other.first.get("gradients") and tolerance <= TOLERANCES["float32"] and not side.on_gpu:
+        gradient_error = min(
+            gradient_distance(own.first["gradients"], other.first["gradients"]), _LARGEST_ERROR
+        )
+        agree = agree and gradient_error <= GRADIENT_TOLERANCE
+    return replace(
+        result, outputs_agree=agree, error=min(error, _LARGEST_ERROR), gradient_error=gradient_error
+    )
 
 
 def _summary(rows: list[Result], keys: list[CaseKey], track: Track, baseline: Track) -> Result:
@@ -160,7 +198,7 @@ def _summary(rows: list[Result], keys: list[CaseKey], track: Track, baseline: Tr
 
     def figures(side: Track, shown: Figures) -> Figures:
         speed = stats.geometric_mean([stats.geometric_mean(side.cases[key].speeds) for key in counted])
-        return replace(shown, speed=speed, peak_memory=side.peak, profile={})
+        return replace(shown, speed=speed, peak_memory=side.peak, profile={}, kernel_share=None)
 
     summary = replace(
         first,

@@ -4,6 +4,8 @@ from tfbuild.machine.model import Machine
 from tfbuild.records import SCHEMA, Record
 from tfbuild.wheels.manifest import Manifest
 
+HEADLINE = "inception-v3"  # The default workload, and the first that a report shows.
+
 
 class Options(Record, frozen=True):
     batch_size: int | None = None
@@ -41,6 +43,7 @@ class Figures(Record, frozen=True):
     first_step_seconds: float | None = None
     peak_memory: int | None = None
     profile: dict[str, float] = {}
+    kernel_share: float | None = None  # Of the profile's time, the part in the quick wheel's kernels.
 
 
 class Result(Record, frozen=True):
@@ -60,6 +63,7 @@ class Result(Record, frozen=True):
     error: float | None = None
     detail: str | None = None
     is_failure: bool = False  # It could not be run, and not just because stock cannot run on this CPU.
+    gradient_error: float | None = None  # Of a Keras model's first training step.
 
     @property
     def title(self) -> str:

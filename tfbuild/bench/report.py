@@ -65,6 +65,10 @@ def profile_rows(result: Result, count: int = 10) -> list[tuple[str, float, floa
     return [(op, stock.get(op, 0) * 1e3, own.get(op, 0) * 1e3) for op in ops]
 
 
+def kernel_share(result: Result) -> str:
+    return f"{result.own.kernel_share:.0%} of the candidate's time in ops ran in tfbuild's kernels."
+
+
 def _row(cells: Sequence[str]) -> str:
     return (
         "| "
@@ -122,7 +126,17 @@ def html(comparison: Comparison) -> str:
     ticks = [
         tick for tick in (_TICKS if high / low > 4 else (0.5, 0.8, 1, 1.25, 1.5, 2, 3)) if low < tick < high
     ]
-    helpers = (speed, ratio, interval, agreement, start_up, machine_line, profile_rows, position)
+    helpers = (
+        speed,
+        ratio,
+        interval,
+        agreement,
+        start_up,
+        machine_line,
+        profile_rows,
+        kernel_share,
+        position,
+    )
     return pages.render(
         "bench", "report.html", comparison=comparison, ticks=ticks, **{f.__name__: f for f in helpers}
     )

@@ -1,4 +1,7 @@
-"""One round: a fresh process for each side, taking short turns so that a drifting machine slows all alike."""
+"""One round: a fresh process for each side, taking short turns so that a drifting machine slows all alike.
+
+A large model takes far longer to build and trace than to time, so several of its rounds share one process.
+"""
 
 import os
 import shlex
@@ -33,7 +36,7 @@ class Measured:
     unit: str
     in_summary: bool = True
     speeds: list[float] = field(default_factory=list)
-    # From the first round, in which sides start one by one.
+    # What the first process showed: outputs, start-up times, memory and the profile.
     first: dict[str, Any] = field(default_factory=dict)
 
 
@@ -45,6 +48,7 @@ class Track:
     peak: int = 0
     patience: float = harness.TIMEOUT
     lacks_instructions: bool = False
+    why_kernels_are_off: str | None = None
 
     def fail(self, failure: ChildFailed) -> None:
         self.failure = crashes.explain(failure)
@@ -74,6 +78,27 @@ class _Running:
             self.child.close()
             return None
 
+    def measured(self, index: int) -> Measured:
+        case = self.started["cases"][index]
+        return self.track.cases.setdefault(
+            (case["mode"], case["name"]), Measured(case["unit"], case["in_summary"])
+        )
+
+    def finish_case(self, index: int, prepared: dict[str, Any], with_profile: bool) -> None:
+        """Record what the case showed besides its speed."""
+        peak = self.call("peak")  # Before the profiler adds to it.
+        if self.track.failure:
+            return
+        self.track.peak = max(self.track.peak, peak)
+        measured = self.measured(index)
+        if not measured.first:
+            measured.first = prepared | {"import_seconds": self.started["import_seconds"], "peak": peak}
+            if with_profile:
+                measured.first |= {
+                    "profile": self.call("profile"),
+                    "kernel_seconds": self.call("kernel_seconds"),
+                }
+
 
 def _child_options(side: Side, options: Options) -> dict[str, object]:
     shared = {name: getattr(options, name) for name in ("batch_size", "precision", "layout", "mode", "data")}
@@ -93,24 +118,37 @@ def _groups(tracks: Sequence[Track]) -> list[list[Track]]:
     for track in tracks:
         guess = track.peak or (3 << 30 if track.side.runtime == "tensorflow" else 1 << 29)
         fits = groups and not track.side.on_gpu and guess * (len(groups[-1]) + 1) <= free
-        groups[-1].append(track) if fits else groups.append([track])
+        if fits:
+            groups[-1].append(track)
+        else:
+            groups.append([track])
     return groups
 
 
-def run(workload: str, tracks: Sequence[Track], options: Options, number: int) -> None:
+@dataclass(frozen=True)
+class Schedule:
+    done: int  # The rounds that came before.
+    wanted: int  # The rounds to take in these processes, if the workload is slow to start.
+    starts_together: bool  # Quicker, but the sides' start-up times then depend on each other.
+
+
+def run(workload: str, tracks: Sequence[Track], options: Options, schedule: Schedule) -> int:
+    """Start the sides and time them. Returns the number of rounds taken."""
     ordered = [track for track in tracks if not track.failure]
-    ordered = ordered[:: -1 if number % 2 else 1]
+    ordered = ordered[:: -1 if schedule.done % 2 else 1]
     if options.script:
         for track in ordered:
-            _run_script(track, options, number == 0)
-        return
+            _run_script(track, options, schedule.done == 0)
+        return 1
+    taken = 1
     for group in _groups(ordered):
         running = [_Running(track) for track in group]
         try:
-            _take_turns(workload, running, options, is_first=number == 0)
+            taken = max(taken, _take_turns(workload, running, options, schedule))
         finally:
             for one in running:
                 one.child.close()
+    return taken
 
 
 def order_of_turns(sides: list[T], turns: int) -> Iterator[T]:
@@ -121,10 +159,9 @@ def order_of_turns(sides: list[T], turns: int) -> Iterator[T]:
         yield from there + there[::-1]
 
 
-def _take_turns(workload: str, running: list[_Running], options: Options, is_first: bool) -> None:
-    def for_all(action: Callable[[_Running], Any]) -> list[Any]:
-        # Start-up times are reported from the first round. Later ones save time by starting side by side.
-        if is_first:
+def _take_turns(workload: str, running: list[_Running], options: Options, schedule: Schedule) -> int:
+    def for_all(action: Callable[[_Running], Any], together: bool = False) -> list[Any]:
+        if not (together or schedule.starts_together):
             return list(map(action, running))
         pool = ThreadPoolExecutor(limits.cores())
         try:
@@ -142,33 +179,37 @@ def _take_turns(workload: str, running: list[_Running], options: Options, is_fir
     )
     for one, started in zip(running, starts, strict=True):
         one.started = started or {"cases": []}
-    count = max(len(one.started["cases"]) for one in running)
-    for index in range(count):
+        one.track.why_kernels_are_off = one.started.get("why_kernels_are_off")
+    cases = max((one.started["cases"] for one in running), key=len)
+    is_slow_to_start = any(case["is_slow_to_start"] for case in cases)
+    rounds = schedule.wanted if is_slow_to_start else 1
+    for index, case in enumerate(cases):
 
         def prepare(one: _Running, index: int = index) -> Any:
             return one.call("prepare", number=index) if index < len(one.started["cases"]) else None
 
-        ready = [(one, prepared) for one, prepared in zip(running, for_all(prepare), strict=True) if prepared]
-        seconds = max(_LEAST_SECONDS_PER_CASE, _SECONDS_PER_ROUND / count)
-        slowest = max((prepared["step_seconds"] for _, prepared in ready), default=1)
+        # Tracing a large model's training step keeps one core busy for half a minute.
+        answers = for_all(prepare, together=is_slow_to_start and case["mode"] == "training")
+        ready = {one: prepared for one, prepared in zip(running, answers, strict=True) if prepared}
+        seconds = max(_LEAST_SECONDS_PER_CASE, _SECONDS_PER_ROUND / len(cases))
+        slowest = max((prepared["step_seconds"] for prepared in ready.values()), default=1)
         turns = 2 * max(1, min(_MOST_TURNS // 2, int(seconds / max(slowest, 0.03) / 2)))
-        speeds: dict[_Running, list[float]] = {one: [] for one, _ in ready}
-        for one in order_of_turns(list(speeds), turns):
-            speeds[one].append(one.call("run", seconds=seconds / turns))
-        for one, prepared in ready:
-            profile = one.call("profile") if is_first and options.profile else None
-            if not one.track.failure:
-                case = one.started["cases"][index]
-                measured = one.track.cases.setdefault(
-                    (case["mode"], case["name"]), Measured(case["unit"], case["in_summary"])
-                )
-                # In a ratio of geometric means, what slowed both sides in a turn cancels. Not so with medians.
-                measured.speeds.append(statistics.geometric_mean(speeds[one]))
-                measured.first = measured.first or prepared | {
-                    "import_seconds": one.started["import_seconds"],
-                    "profile": profile,
-                }
-                one.track.peak = max(one.track.peak, prepared["peak"])
+        for number in range(rounds):
+            order = list(ready)[:: -1 if number % 2 else 1]
+            for one, speed in _speeds(order, seconds, turns).items():
+                one.measured(index).speeds.append(speed)
+        for one, prepared in ready.items():
+            one.finish_case(index, prepared, options.profile)
+    return rounds
+
+
+def _speeds(running: list[_Running], seconds: float, turns: int) -> dict[_Running, float]:
+    """Time one round of the prepared case. A side that fails is left out."""
+    speeds: dict[_Running, list[float]] = {one: [] for one in running}
+    for one in order_of_turns(running, turns):
+        speeds[one].append(one.call("run", seconds=seconds / turns))
+    # In a ratio of geometric means, what slowed both sides in a turn cancels. Not so with medians.
+    return {one: statistics.geometric_mean(speeds[one]) for one in running if not one.track.failure}
 
 
 def script_command(script: str, python: str) -> list[str]:

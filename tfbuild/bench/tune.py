@@ -25,7 +25,9 @@ def _stages(allow_bf16: bool, has_threads: bool) -> Iterator[list[dict[str, obje
     library: list[dict[str, object]] = (
         [{"onednn": not is_on}] if host.cpu().arch == "x86_64" else [{"onednn": True}, {"onednn": False}]
     )
-    yield library + [{"onednn": True, "bfloat16": True}] * allow_bf16
+    if allow_bf16:
+        library.append({"onednn": True, "bfloat16": True})
+    yield library
     installed = [name for name in runtime_settings.ALLOCATORS if runtime_settings.allocator_library(name)]
     yield [{"allocator": name} for name in ("glibc-keep", *installed)]
     yield [{"inter_op_threads": count} for count in (1, 2) if count < (os.cpu_count() or 1)]
@@ -89,7 +91,7 @@ def _gains(
 ) -> dict[RuntimeSettings, float]:
     """Over the best so far, for those trials that run and leave the outputs as they were."""
     sides = [side_with(base, best, "best", None), *(side_with(base, s, str(s), "best") for s in trials)]
-    results, _ = compare.measure(workload, sides, options, 1, patience)
+    results, _ = compare.measure(workload, sides, options, 1, patience, starts_together=True)
     if results[0].stock.speed is None:
         raise CommandError(
             f"{workload} does not run: {results[0].detail}.", "`tfbuild compare` shows the same."

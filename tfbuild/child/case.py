@@ -46,4 +46,4 @@ class Case(NamedTuple):
     build: Callable[[], Step]
     name: str | None = None  # Where a workload has several of one mode.
     in_summary: bool = True
-    is_slow_to_start: bool = False  # So that its rounds share a process.
+    is_slow_to_start: bool = False  # Its first rounds then share a process.

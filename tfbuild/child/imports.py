@@ -25,6 +25,11 @@ def module(name: str) -> None:
     importlib.import_module(name)
 
 
+def add_folder(folder: str) -> None:
+    """Let the modules of a folder be called like those of this package. The benchmarks bring their own."""
+    importlib.import_module(str(__package__)).__path__.append(folder)
+
+
 def instruction_sets(library: str) -> list[str]:
     """Those that the compiler had on when it compiled a quick wheel's library."""
     listed = ctypes.c_char_p.in_dll(ctypes.CDLL(library), "tfbuild_instruction_sets").value

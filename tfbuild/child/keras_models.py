@@ -38,6 +38,9 @@ def _seed_normalisations(model: Any) -> None:
         for variable, low, high in ((layer.gamma, 0.8, 1.2), (layer.beta, 0.7, 1.5)):
             if variable is not None:
                 variable.assign(random.uniform(low, high, variable.shape).astype(np.float32))
+    for layer in model.layers:
+        if type(layer).__name__ == "LayerScale":  # ConvNeXt's starts at 1e-6, which would hide its blocks.
+            layer.gamma.assign(np.full(layer.gamma.shape, 0.5, np.float32))
 
 
 def _calibrate(model: Any, inputs: Any) -> None:
@@ -80,7 +83,11 @@ class KerasStep(ModelStep):
 
 
 def cases(
-    make_model: Callable[[], Any], make_batches: Callable[[Any], Batches], unit: str, batch: int
+    make_model: Callable[[], Any],
+    make_batches: Callable[[Any], Batches],
+    unit: str,
+    batch: int,
+    is_large: bool = False,
 ) -> list[Case]:
     """Inference and training of a classifier that gives logits. Both use one model, which is slow to build."""
 
@@ -95,7 +102,7 @@ def cases(
         return KerasStep(model(), mode, make_batches(model()))
 
     return [
-        Case(mode, unit, batch, functools.partial(build, mode), is_slow_to_start=True)
+        Case(mode, unit, batch, functools.partial(build, mode), is_slow_to_start=is_large)
         for mode in ("inference", "training")
     ]
 
@@ -110,7 +117,9 @@ def use_layout(layout: str) -> None:
     tf.keras.backend.set_image_data_format("channels_last" if layout == "NHWC" else "channels_first")
 
 
-def image_cases(make_model: Callable[[], Any], options: Options, default_batch: int) -> list[Case]:
+def image_cases(
+    make_model: Callable[[], Any], options: Options, default_batch: int, is_large: bool = False
+) -> list[Case]:
     batch = options.batch_size or default_batch
     use_layout(options.layout)
 
@@ -125,13 +134,17 @@ def image_cases(make_model: Callable[[], Any], options: Options, default_batch: 
         order = ["NHWC".index(axis) for axis in options.layout]
         return _repeated(np.ascontiguousarray(images.transpose(order)), model)
 
-    return cases(make_model, batches, "images/s", batch)
+    return cases(make_model, batches, "images/s", batch, is_large)
 
 
 def application_cases(name: str, options: Options, default_batch: int) -> list[Case]:
     """An architecture of `keras.applications` at its default size, on synthetic images."""
-    architecture = getattr(tf.keras.applications, name)
-    return image_cases(lambda: architecture(weights=None, classifier_activation=None), options, default_batch)
+    architecture = getattr(tf.keras.applications, name, None)
+    if not callable(architecture):
+        raise ValueError(f"keras.applications has no architecture {name}; write it like ResNet101V2")
+    return image_cases(
+        lambda: architecture(weights=None, classifier_activation=None), options, default_batch, is_large=True
+    )
 
 
 def text_cases(make_model: Callable[[], Any], batch: int, words: int) -> list[Case]:

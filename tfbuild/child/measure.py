@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import importlib
+import importlib.util
 import math
 import re
 import resource
+import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ from typing import Any
 
 from .case import Case, ModelStep, Options, Step
 
+APPLICATIONS = "keras.applications."  # A workload may be any architecture of that module.
 _SAMPLED = 2000
 _SAMPLED_PER_VARIABLE = 200
 _OP_EVENT = re.compile(r"(?:(?P<eager>EagerLocalExecute: )|.*(?<!:):)(?P<op>[A-Za-z_]\w*)")
@@ -30,17 +33,34 @@ def start(runtime: str, workload: str, options: dict[str, Any]) -> dict[str, Any
     import_seconds = time.perf_counter() - began
     if runtime == "tensorflow":
         _configure(tf, chosen)
-    folder = "workloads" if runtime == "tensorflow" else "lite_workloads"
-    module = "own_model" if chosen.model else f"{folder}.{workload.replace('-', '_')}"
-    cases = [
-        c
-        for c in importlib.import_module(f"{__package__}.{module}").cases(chosen)
-        if chosen.mode in (None, c.mode)
-    ]
+    cases = [case for case in _cases(runtime, workload, chosen) if chosen.mode in (None, case.mode)]
     _state.update(tf=tf if runtime == "tensorflow" else None, cases=cases, device=chosen.device)
     facts = ("name", "mode", "unit", "in_summary", "is_slow_to_start")
     listed = [{fact: getattr(case, fact) for fact in facts} for case in cases]
-    return {"import_seconds": import_seconds, "cases": listed}
+    kernels = _kernels()
+    why_off = kernels.reason() if kernels else None
+    return {"import_seconds": import_seconds, "cases": listed, "why_kernels_are_off": why_off}
+
+
+def _cases(runtime: str, workload: str, options: Options) -> list[Case]:
+    if options.model:
+        module = "own_model"
+    elif workload.startswith(APPLICATIONS):
+        from . import keras_models
+
+        return keras_models.application_cases(workload.removeprefix(APPLICATIONS), options, default_batch=8)
+    else:
+        folder = "workloads" if runtime == "tensorflow" else "lite_workloads"
+        module = f"{folder}.{workload.replace('-', '_')}"
+    return list(importlib.import_module(f"{__package__}.{module}").cases(options))
+
+
+def _kernels() -> Any:
+    """The quick wheel's module, or None. A wheel from release 0.1 has none that can be asked."""
+    if importlib.util.find_spec("tfbuild_kernels") is None:
+        return None
+    module = importlib.import_module("tfbuild_kernels")
+    return module if hasattr(module, "seconds") else None
 
 
 def _configure(tf: Any, options: Options) -> None:
@@ -81,6 +101,27 @@ def distance(actual: Sequence[float], expected: Sequence[float]) -> float:
     return max((math.inf if math.isnan(gap) else gap / scale for gap in gaps), default=0.0)
 
 
+def gradient_distance(actual: Sequence[Sequence[float]], expected: Sequence[Sequence[float]]) -> float:
+    """The largest root-mean-square difference in any variable's gradient, as a share of that gradient.
+
+    Some gradients are zero but for rounding, such as that of a bias before a normalisation. Those are
+    measured against a tenth of the typical gradient.
+    """
+    if list(map(len, actual)) != list(map(len, expected)):
+        return math.inf
+
+    def size(values: Sequence[float]) -> float:
+        return math.hypot(*values) / math.sqrt(len(values))
+
+    sizes = [size(gradient) for gradient in expected]
+    least = statistics.median(sizes) / 10 or 1.0
+    gaps = (
+        size([a - b for a, b in zip(ours, theirs)]) / max(own_size, least)
+        for ours, theirs, own_size in zip(actual, expected, sizes)
+    )
+    return max(math.inf if math.isnan(gap) else gap for gap in gaps)
+
+
 def _finish() -> None:
     if _state["device"] == "gpu":
         _state["tf"].test.experimental.sync_devices()
@@ -103,7 +144,7 @@ def prepare(number: int) -> dict[str, Any]:
     found["outputs"] += samples(result)
     if found["step_seconds"] < 0.05:
         run(0.02 if len(_state["cases"]) > 6 else 0.1)
-    return found | {"device": "GPU" if any("GPU" in place for place in places) else "CPU", "peak": peak()}
+    return found | {"device": "GPU" if any("GPU" in place for place in places) else "CPU"}
 
 
 def _timed(step: Step) -> tuple[Any, float]:
@@ -129,9 +170,10 @@ def peak() -> int:
 
 def profile() -> dict[str, float]:
     """Seconds a step in each type of op, summed over threads."""
-    tf, steps = _state["tf"], 2
+    tf, steps, kernels = _state["tf"], 2, _kernels()
     if tf is None:
         return {}
+    kernel_seconds_before = kernels.seconds() if kernels else 0.0
     from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
     space = xplane_pb2.XSpace()
@@ -149,4 +191,11 @@ def profile() -> dict[str, float]:
             found = _OP_EVENT.fullmatch(plane.event_metadata[event.metadata_id].name)
             if found and not found["op"].startswith(("__", "Iterator")):
                 (eager if found["eager"] else in_graphs)[found["op"]] += event.duration_ps / 1e12 / steps
+    if kernels:
+        _state["kernel_seconds"] = (kernels.seconds() - kernel_seconds_before) / steps
     return dict(in_graphs or eager)  # An eager call's time includes that of any graph that it runs.
+
+
+def kernel_seconds() -> float | None:
+    """The part of the last profile's seconds that ran in the quick wheel's kernels. None without that wheel."""
+    return _state.get("kernel_seconds")

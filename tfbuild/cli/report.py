@@ -7,12 +7,14 @@ from tfbuild.cli import compare, options
 
 @click.command("report", cls=options.Command)
 @click.argument("file", type=options.PATH, required=False)
+@compare.verbose_option
 @options.reporting
 @click.pass_context
 def command(
     ctx: click.Context,
     /,
     file: Path | None,
+    verbose: bool,
     as_json: bool,
     markdown: bool,
     html: Path | None,
@@ -28,4 +30,4 @@ def command(
     """
     from tfbuild.pipeline import comparing
 
-    ctx.exit(compare.present(comparing.load(file), as_json, markdown, html, fail_below))
+    ctx.exit(compare.present(comparing.load(file), as_json, markdown, html, fail_below, verbose))

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from tfbuild import files, paths, records
 from tfbuild.bench import compare as measuring
-from tfbuild.bench.model import Comparison, Contestant, Options, Result, Side
+from tfbuild.bench.model import HEADLINE, Comparison, Contestant, Options, Result, Side
 from tfbuild.cache import locations
 from tfbuild.cache.store import Missing, Speedup
+from tfbuild.child.measure import APPLICATIONS
 from tfbuild.errors import InputError, UsageError, did_you_mean
 from tfbuild.machine import features, host, pythons
 from tfbuild.machine.model import Machine
@@ -22,8 +23,8 @@ from tfbuild.wheels import fit, identify, stock
 from tfbuild.wheels.manifest import Manifest
 
 STOCK = "stock"
-DEFAULT_WORKLOAD = "inception-v3"
-QUICK_WORKLOADS = ("math", "pinn", "fourier-features", DEFAULT_WORKLOAD)
+DEFAULT_WORKLOAD = HEADLINE
+QUICK_WORKLOADS = (DEFAULT_WORKLOAD, "math")
 
 
 class Stage(Record, frozen=True):
@@ -41,7 +42,7 @@ def checked_options(options: Options, workloads: Sequence[str]) -> Options:
     if sum(map(bool, (options.model, options.script, workloads))) > 1:
         raise UsageError("--workload, --model and --script each say what to time.", "Give one of them.")
     for name in workloads:
-        if name not in measuring.workloads():
+        if name not in measuring.workloads() and not name.startswith(APPLICATIONS):
             raise UsageError(f"There is no workload '{name}'.", did_you_mean(name, measuring.workloads()))
     if options.script:
         try:
@@ -140,8 +141,9 @@ def subjects(workloads: Sequence[str], sides: Sequence[Side], options: Options) 
         chosen = list(dict.fromkeys(workloads)) or list(QUICK_WORKLOADS if is_quick else [DEFAULT_WORKLOAD])
         is_for_lite = set(chosen) <= set(measuring.workloads("lite")) and options.mode != "training"
     if not is_for_lite and any(side.runtime == "lite" for side in sides):
+        in_training = " training" if options.mode == "training" else ""
         raise UsageError(
-            f"A Lite wheel cannot run {', '.join(chosen)}{' training' * (options.mode == 'training')}.",
+            f"A Lite wheel cannot run {', '.join(chosen)}{in_training}.",
             f"It runs inference of {', '.join(measuring.workloads('lite'))} or of a .tflite --model, and scripts.",
         )
     return chosen
@@ -167,7 +169,7 @@ def measure(chosen: Sequence[str], sides: Sequence[Side], options: Options) -> C
     for workload in chosen:
         found, remarks = measuring.measure(workload, sides, options)
         results += found
-        warnings += remarks
+        warnings += [remark for remark in remarks if remark not in warnings]
     machine: Machine = host.describe(cuda=any(side.on_gpu for side in sides))
     contestants = tuple(Contestant(side.name, side.manifest) for side in sides)
     return Comparison(

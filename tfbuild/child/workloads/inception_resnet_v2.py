@@ -25,6 +25,6 @@ def cases(options: Options) -> list[Case]:
         decoded = files.map(
             lambda content, label: (photos.decode(content, inception.SIDE) * 2 - 1, label), tf.data.AUTOTUNE
         )
-        return iter(decoded.batch(batch, drop_remainder=True).map(lambda x, y: (tf.transpose(x, order), y)))
+        yield from decoded.batch(batch, drop_remainder=True).map(lambda x, y: (tf.transpose(x, order), y))
 
-    return keras_models.cases(model, batches, "images/s", batch)
+    return keras_models.cases(model, batches, "images/s", batch, is_large=True)
