@@ -138,4 +138,6 @@ def stock(shared_cli):
     needs.python_of(NEWEST.line)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TFBUILD_HOME", str(shared_cli.home))
-        return stock.stock_environment(stock.tensorflow(release.choose(None)[0], "x86_64"), pythons.active())
+        return stock.stock_environment(
+            stock.tensorflow(release.choose_stock(None, None), "x86_64"), pythons.active()
+        )

@@ -134,7 +134,7 @@ def test_downloads_through_a_private_ca_and_a_failure_that_explains_itself(cli, 
             archive.add(tree, "tensorflow-2.22.0")
         env = {"TFBUILD_SOURCE_MIRROR": url, "TFBUILD_BAZEL_MIRROR": url, "SSL_CERT_FILE": certificate}
         env |= {"REQUESTS_CA_BUNDLE": "", "CURL_CA_BUNDLE": ""}
-        message = cli.error("wheel", env=env)
+        message = cli.error("wheel", "--tf", "2.22.0", env=env)
     assert "Pinned the one seen" in message
     assert "Building failed. The last step needs patchelf" in message
     assert f"The full log is {cli.home}/logs/" in message

@@ -63,7 +63,10 @@ def test_every_recipe_plans_with_reasons(line, options):
 
 def test_recipes_have_well_formed_checksums():
     sums = {name: sha for line in recipes.lines() for name, sha in recipes.recipe(line).releases.items()}
-    assert [name for name, sha in sums.items() if not re.fullmatch("[0-9a-f]{64}", sha)] == ["2.22.0"]
+    assert [name for name, sha in sums.items() if not re.fullmatch("[0-9a-f]{64}", sha)] == [
+        "2.22.0",
+        "2.22.1",
+    ]
     assert "No checksum" in plan().warnings[0]
     assert not plan(tf="2.21").warnings
 

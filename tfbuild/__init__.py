@@ -1,3 +1,3 @@
 """tfbuild gets a machine the fastest TensorFlow that runs correctly on it."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -54,10 +54,16 @@ class Recipe(Table, frozen=True):
     aarch64_flags: tuple[str, ...] = ()
     numpy_below: str = ""
     quick: bool = True
+    no_cpu_package: tuple[str, ...] = ()  # Releases that were published as `tensorflow` alone.
 
     @property
     def newest(self) -> str:
         return max(self.releases, key=numbers)
+
+    @property
+    def cpu_releases(self) -> list[str]:
+        """The releases that are known to exist as `tensorflow-cpu`, oldest first."""
+        return sorted(set(self.releases) - set(self.no_cpu_package), key=numbers)
 
 
 class Feature(Table, frozen=True):

@@ -83,14 +83,19 @@ def core_metadata(wheel: Path) -> bytes:
         return archive.read_info(zipped, "METADATA") or b""
 
 
-def describe(wheel: Path, *, check_files: bool = True) -> Entry:
-    """The entry for a wheel whose name, manifest and files agree. Nothing in the wheel is run."""
+def manifest_of(wheel: Path) -> Manifest:
     manifest = archive.read_manifest(wheel)
     if manifest is None:
         raise InputError(
             f"{wheel.name} has no tfbuild manifest, so nobody could tell which machines it runs on.",
             "The cache takes wheels made by `tfbuild wheel`.",
         )
+    return manifest
+
+
+def describe(wheel: Path, *, check_files: bool = True) -> Entry:
+    """The entry for a wheel whose name, manifest and files agree. Nothing in the wheel is run."""
+    manifest = manifest_of(wheel)
     name, version, tags = archive.name_parts(wheel.name)
     stated = (name, version, identify.python_of(tags), *identify.platform_needs(tags[0][2]))
     meant = (

@@ -15,6 +15,7 @@ from tfbuild.machine.model import Installed, Python
 
 # Distributions that all own the `tensorflow` folder, and so overwrite each other.
 TENSORFLOW_NAMES = r"(intel-)?tensorflow(-(cpu|gpu|cpu-aws|aarch64|intel|macos|rocm))?|tf-nightly(-cpu|-gpu)?"
+STOCK_NAMES = r"tensorflow(-cpu)?"
 _DESCRIBE = (
     "import json, site, sys;"
     "print(json.dumps(['%d.%d' % sys.version_info[:2], site.getsitepackages()"

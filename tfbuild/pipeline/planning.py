@@ -75,10 +75,13 @@ def _wanted_release(request: Request, tree: Tree | None, python: Python) -> str 
         return tree.release
     if tree and not request.tf:
         raise UsageError(f"{tree.path} does not say which release it is.", "Name it with --tf.")
-    if request.quick and not request.tf:
-        for package in pythons.installed(python.site_packages, "tensorflow(-cpu)?"):
-            return package.version.partition("+")[0].partition(".post")[0].partition(".dev")[0]
-    return request.tf
+    return stock_release(request.tf, python) if request.quick else request.tf
+
+
+def stock_release(wanted: str | None, python: Python) -> str:
+    """Chooses the stock release to build on or compare with. `wanted` is the value of --tf."""
+    installed = pythons.installed(python.site_packages, pythons.STOCK_NAMES)
+    return release.choose_stock(wanted, release.of_version(installed[0].version) if installed else None)
 
 
 def _engine(request: Request) -> Engine:

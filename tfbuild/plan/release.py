@@ -37,6 +37,26 @@ def choose(wanted: str | None) -> tuple[str, Recipe]:
     return f"{line}{patch or '.0'}{candidate or ''}", recipe
 
 
+def choose_stock(wanted: str | None, installed: str | None) -> str:
+    """Chooses the release of a stock wheel: the installed one, unless `wanted` rules it out.
+
+    With neither, it is the newest that exists as `tensorflow-cpu`, which is the far smaller download.
+    """
+    if wanted is None and installed is None:
+        newest, recipe = choose(None)
+        return max(recipe.cpu_releases, key=numbers, default=newest)
+    chosen = choose(wanted or installed)[0]
+    names_a_line = wanted is not None and re.fullmatch(r"[vr]?\d+(\.(\d+|x))?", wanted.strip().lower())
+    if installed and names_a_line and major_minor(installed) == major_minor(chosen):
+        return choose(installed)[0]
+    return chosen
+
+
+def of_version(version: str) -> str:
+    """The release in a package's version, such as 2.22.0 in 2.22.0.dev0+selfbuilt."""
+    return re.split(r"\+|\.post|\.dev", version)[0]
+
+
 def archive_url(release: str, mirror: str) -> str:
     return f"{mirror.rstrip('/')}/v{release.replace('rc', '-rc')}.tar.gz"
 

@@ -1,10 +1,12 @@
 """Virtual environments made with uv, kept for the next use."""
 
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tfbuild import events, files, paths, process
+from tfbuild import events, files, paths, process, text
+from tfbuild.errors import CommandError
 from tfbuild.machine import pythons
 from tfbuild.machine.model import Python
 from tfbuild.records import Record
@@ -12,6 +14,14 @@ from tfbuild.sandbox import pip_settings
 
 _READY = "tfbuild-ready"
 INDEX_HINT = "tfbuild uses your pip settings for the package index; check them and the network."
+
+# In uv's words and in pip's. Each says so only of a package whose list of versions it has read.
+_NO_SUCH_VERSION = re.compile(
+    r"there is no version of (\S+)|satisfies the requirement (\S+)[^\n]{0,200}\(from versions: \d"
+)
+_NO_FITTING_WHEEL = re.compile(r"(\S{1,200}) has no wheels with a matching (Python|platform)")
+_CONFLICT = re.compile(r"No solution found|ResolutionImpossible")
+_UNREAD_INDEX = re.compile(r"not found in the|could not be queried|Failed to fetch|network was disabled")
 
 
 class Environment(Record, frozen=True):
@@ -32,9 +42,28 @@ def uv(arguments: process.Arguments, failure: str, hint: str = INDEX_HINT) -> st
     env, index_options = pip_settings.for_uv()
     extra = index_options if list(arguments[:2]) in (["pip", "install"], ["pip", "compile"]) else []
     # Away from the current folder, whose project settings are not meant for these environments.
-    return process.run(
-        [find_uv_bin(), "--color=never", *arguments, *extra], failure, hint, env=env, cwd=paths.area("envs")
-    )
+    command = [find_uv_bin(), "--color=never", *arguments, *extra]
+    finished = process.attempt(command, env=env, cwd=paths.area("envs"))
+    if finished.returncode:
+        raise installer_error(failure, finished.stderr or finished.stdout, hint)
+    return finished.stdout
+
+
+def installer_error(failure: str, output: str, hint: str = INDEX_HINT) -> CommandError:
+    """Makes the error for a failed uv or pip. `hint` is for a cause that their output does not settle."""
+    words = " ".join(output[-20_000:].split())
+    if missing := _NO_SUCH_VERSION.search(words):
+        failure += f" The package index has no {missing[1] or missing[2]} for this Python and system."
+        hint = (
+            "Choose a version that it has: `pip index versions NAME` lists them, and --tf names TensorFlow's."
+        )
+    elif unfit := _NO_FITTING_WHEEL.search(words):
+        failure += f" {unfit[1]} has no wheel for this {unfit[2]}."
+        hint = "Choose another release with --tf, or another Python with --python."
+    elif _CONFLICT.search(words) and not _UNREAD_INDEX.search(words):
+        failure += " Its requirements cannot all be met."
+        hint = "Change one of the versions that the installer names above."
+    return CommandError(failure, hint, text.last_lines(output))
 
 
 def interpreter(python: Python) -> str:

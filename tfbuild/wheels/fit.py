@@ -1,5 +1,7 @@
 """Does this wheel run on that machine? Each answer gives both sides."""
 
+from collections.abc import Sequence
+
 from tfbuild import recipes
 from tfbuild.machine import features
 from tfbuild.machine.model import Cpu, Machine
@@ -11,6 +13,21 @@ def best_target(manifest: Manifest, cpu: Cpu) -> Target | None:
     present = set(cpu.features)
     fitting = [target for target in manifest.targets if present.issuperset(target.features)]
     return max(fitting, key=lambda target: len(target.features), default=None)
+
+
+def _targets_for(manifest: Manifest, machines: Sequence[Machine]) -> list[Target]:
+    found = (best_target(manifest, machine.cpu) for machine in machines if machine.cpu)
+    return [target for target in found if target]
+
+
+def features_used(manifest: Manifest, machines: Sequence[Machine]) -> int:
+    """Counts the CPU features that a wheel uses on the machine where it uses the fewest."""
+    return min((len(target.features) for target in _targets_for(manifest, machines)), default=0)
+
+
+def is_measured(manifest: Manifest, machines: Sequence[Machine]) -> bool:
+    """False where a machine would load kernels that the building machine could not check and time."""
+    return all(target.measured is not False for target in _targets_for(manifest, machines))
 
 
 def cpu_problems(manifest: Manifest, machine: Machine) -> list[str]:
@@ -28,7 +45,7 @@ def cpu_problems(manifest: Manifest, machine: Machine) -> list[str]:
 def python_problems(manifest: Manifest, python: str | None) -> list[str]:
     if python and manifest.python and python != manifest.python:
         return [f"it is for Python {manifest.python}, not {python}"]
-    if python and manifest.kind == "quick":
+    if python and manifest.kind == "quick" and manifest.against is None:
         recipe = recipes.nearest(manifest.tensorflow)
         if recipe.line == major_minor(manifest.tensorflow) and python not in recipe.pythons:
             return [f"stock TensorFlow {manifest.tensorflow} has no wheel for Python {python}"]
@@ -82,6 +99,8 @@ def needs(manifest: Manifest) -> str:
     parts.append(
         f"Python {manifest.python}" if manifest.python else f"stock TensorFlow {manifest.tensorflow}"
     )
+    if manifest.against:
+        parts.append(f"{manifest.against.name} {manifest.against.version}")
     if manifest.cuda:
         parts.append(f"a GPU for {', '.join(manifest.cuda.capabilities)}, driver {manifest.cuda.driver}")
     return "; ".join(filter(None, parts))

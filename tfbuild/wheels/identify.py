@@ -23,6 +23,11 @@ class Wheel(Record, frozen=True):
     path: Path
     manifest: Manifest  # Worked out from the name and the tags where the wheel carries none.
     origin: str  # tfbuild, stock or other
+    partner: "Wheel | None" = None  # A full wheel's add-on, or an add-on's full wheel.
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.manifest.kind == "quick" or self.partner is not None
 
 
 def platform_needs(platform: str) -> tuple[str | None, str | None]:
@@ -42,23 +47,25 @@ def python_of(tags: Tags) -> str | None:
 def _inferred(name: str, version: str, tags: Tags, is_lite: bool) -> tuple[Manifest, str]:
     arch, glibc = platform_needs(tags[0][2])
     release = version.partition("+")[0]
-    is_stock = (
+    is_published = (
         glibc is not None
         and release == version
         and name in ("tensorflow", "tensorflow-cpu", "tflite-runtime")
     )
-    needed = features.of_stock(recipes.nearest(release), arch or "") if is_stock and not is_lite else set()
+    needed = (
+        features.of_stock(recipes.nearest(release), arch or "") if is_published and not is_lite else set()
+    )
     found = Manifest(
         kind="lite" if is_lite else "full",
         name=name,
         version=version,
         tensorflow=release,
         arch=arch or tags[0][2],
-        targets=(Target("stock" if is_stock else "unknown", tuple(sorted(needed))),),
+        targets=(Target("stock" if is_published else "unknown", tuple(sorted(needed))),),
         python=python_of(tags),
         glibc=glibc,
     )
-    return found, "stock" if is_stock else "other"
+    return found, "stock" if is_published else "other"
 
 
 def wheel(path: Path) -> Wheel:
@@ -73,6 +80,10 @@ def wheel(path: Path) -> Wheel:
             f"{path.name} holds neither tensorflow nor tflite_runtime.", "Check that it is the right file."
         )
     return Wheel(path, *_inferred(name, version, tags, "tensorflow" not in packages))
+
+
+def is_stock(manifest: Manifest | None) -> bool:
+    return manifest is not None and manifest.kind == "full" and manifest.targets[0].label == "stock"
 
 
 def installed(site_packages: Sequence[str]) -> list[tuple[Installed, Manifest | None]]:

@@ -71,9 +71,9 @@ def _installer(python: Python, arguments: Sequence[str | Path], failure: str) ->
     is_virtual = (Path(python.path).parent.parent / "pyvenv.cfg").exists()
     if not is_virtual and pythons.installed(python.site_packages, "pip"):
         confirm = ["--yes"] if arguments[0] == "uninstall" else []
-        process.run(
-            [python.path, "-m", "pip", *arguments, *confirm, "--quiet"], failure, environments.INDEX_HINT
-        )
+        finished = process.attempt([python.path, "-m", "pip", *arguments, *confirm, "--quiet"])
+        if finished.returncode:
+            raise environments.installer_error(failure, finished.stderr or finished.stdout)
     else:
         environments.uv(["pip", arguments[0], "--python", python.path, *arguments[1:]], failure)
 

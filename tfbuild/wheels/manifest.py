@@ -24,6 +24,21 @@ class CudaBuild(Record, frozen=True):
     driver: str
 
 
+class Against(Record, frozen=True):
+    """The full wheel that an add-on was compiled against, and the only TensorFlow that it loads beside."""
+
+    name: str
+    version: str
+    filename: str
+    sha256: str
+    dist_info: str  # The name of that folder.
+    framework: str  # The hash of libtensorflow_framework, as RECORD gives it.
+
+    @property
+    def requirement(self) -> str:
+        return f"{self.name}=={self.version}"
+
+
 class Manifest(Record, frozen=True):
     kind: Literal["full", "lite", "quick"]
     name: str
@@ -44,3 +59,4 @@ class Manifest(Record, frozen=True):
     patches: tuple[str, ...] = ()
     tfbuild: str | None = None
     schema: int = SCHEMA
+    against: Against | None = None  # None for a quick wheel that goes with stock.

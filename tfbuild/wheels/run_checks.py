@@ -108,7 +108,7 @@ def _stock_results(subject: Subject, path: Path) -> str:
     """Saves stock's results if it can, and returns the name of what there is to compare with."""
     if subject.wheel.origin == "stock":
         return _NUMPY_AGAINST
-    requirements = stock.counterpart(subject.manifest)
+    requirements = stock.counterpart(subject.manifest, subject.python)
     try:
         with Child(stock.stock_environment(requirements, subject.python).python, subject.variables) as child:
             child.call("numbers_check.save", runtime=subject.runtime, path=path)
@@ -172,7 +172,11 @@ def companion(subject: Subject, requirement: str) -> Check:
     if subject.target is None:
         return Check(name, None, "the wheel cannot run here")
     # Such packages require `tensorflow` by that name.
-    beside = [f"tensorflow=={manifest.tensorflow}"] if manifest.kind == "quick" else []
+    beside: list[str | Path] = []
+    if subject.wheel.partner:
+        beside = [subject.wheel.partner.path]
+    elif manifest.kind == "quick":
+        beside = [f"tensorflow=={manifest.tensorflow}"]
     try:
         wanted: list[str | Path] = [
             subject.wheel.path,

@@ -5,18 +5,39 @@ from pathlib import Path
 
 from tfbuild import recipes
 from tfbuild.machine import pythons
-from tfbuild.machine.model import Python
+from tfbuild.machine.model import Installed, Python
 from tfbuild.sandbox import environments
 from tfbuild.sandbox.environments import Environment
 from tfbuild.units import major_minor, numbers
+from tfbuild.wheels import identify
 from tfbuild.wheels.identify import Wheel
 from tfbuild.wheels.manifest import Manifest, Target
 
 _LAST_LITE_RELEASE = "2.14"  # No later tflite-runtime was published.
 
 
-def tensorflow(release: str, arch: str, cuda: bool = False) -> list[str]:
-    name = "tensorflow[and-cuda]" if cuda else "tensorflow-cpu" if arch == "x86_64" else "tensorflow"
+def installed(python: Python) -> Installed | None:
+    """The stock `tensorflow` or `tensorflow-cpu` in an environment."""
+    present = identify.installed(python.site_packages)
+    return next((package for package, needs in present if identify.is_stock(needs)), None)
+
+
+def package_name(release: str, arch: str, python: Python | None = None) -> str:
+    """Chooses between `tensorflow` and `tensorflow-cpu`: the one that `python` has, if the release exists as it.
+
+    Every release exists as `tensorflow`, so that is the name for one that no recipe lists.
+    """
+    if arch != "x86_64":
+        return "tensorflow"
+    own = installed(python) if python else None
+    if own and (own.name == "tensorflow" or own.version == release):
+        return own.name
+    return "tensorflow-cpu" if release in recipes.nearest(release).cpu_releases else "tensorflow"
+
+
+def tensorflow(release: str, arch: str, cuda: bool = False, python: Python | None = None) -> list[str]:
+    """The requirements that install a stock release, under the name that `python` has it by."""
+    name = "tensorflow[and-cuda]" if cuda else package_name(release, arch, python)
     return [f"{name}=={release}", *numpy_limit(release)]
 
 
@@ -31,12 +52,14 @@ def numpy_limit(release: str) -> list[str]:
     return [f"numpy<{below}"] if below else []
 
 
-def counterpart(manifest: Manifest) -> list[str]:
+def counterpart(manifest: Manifest, python: Python | None = None) -> list[str]:
     """The requirements that install what a user would otherwise have."""
     if manifest.kind == "lite":
         line = min(major_minor(manifest.tensorflow), _LAST_LITE_RELEASE, key=numbers)
         return [f"tflite-runtime=={line}.*", *numpy_limit(line)]
-    return tensorflow(manifest.tensorflow.partition(".dev")[0], manifest.arch, manifest.cuda is not None)
+    return tensorflow(
+        manifest.tensorflow.partition(".dev")[0], manifest.arch, manifest.cuda is not None, python
+    )
 
 
 def python_for(manifest: Manifest, chosen: Python | None = None) -> Python:
@@ -56,7 +79,21 @@ def stock_environment(requirements: Sequence[str], python: Python, extra: Sequen
 
 
 def wheel_environment(wheel: Wheel, python: Python, extra: Sequence[str] = ()) -> Environment:
+    """An environment with a wheel and what goes with it: its partner, or for a quick wheel, stock."""
     manifest = wheel.manifest
-    beside = counterpart(manifest) if manifest.kind == "quick" else numpy_limit(manifest.tensorflow)
-    requirements: list[str | Path] = [wheel.path, *beside, *_helpers(manifest.kind == "lite"), *extra]
+    needs_stock = manifest.kind == "quick" and wheel.partner is None
+    beside = counterpart(manifest, python) if needs_stock else numpy_limit(manifest.tensorflow)
+    own = (
+        sorted([wheel.path, wheel.partner.path], key=lambda path: path.name)
+        if wheel.partner
+        else [wheel.path]
+    )
+    requirements: list[str | Path] = [*own, *beside, *_helpers(manifest.kind == "lite"), *extra]
     return environments.ensure(python, requirements, wheel.path.name)
+
+
+def environment_without_kernels(quick: Wheel, python: Python) -> Environment:
+    """An environment with the TensorFlow that a quick wheel goes with, and nothing of ours."""
+    if quick.partner:
+        return wheel_environment(quick.partner, python)
+    return stock_environment(counterpart(quick.manifest, python), python)
