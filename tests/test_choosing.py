@@ -14,7 +14,7 @@ from tfbuild.cache.store import Entry
 from tfbuild.machine import cpu_names, described
 from tfbuild.machine.model import Machine
 from tfbuild.wheels import fit
-from tfbuild.wheels.manifest import CudaBuild
+from tfbuild.wheels.manifest import Against, CudaBuild, Target
 
 X86_NAMES = [name for name in cpu_names.target_names() if cpu_names.named_cpu(name).arch == "x86_64"]
 
@@ -22,7 +22,7 @@ X86_NAMES = [name for name in cpu_names.target_names() if cpu_names.named_cpu(na
 def entry(name, created=0, yanked=None, **fields):
     return Entry(
         name,
-        "",
+        f"hash of {name}",
         100,
         created,
         wheels.manifest(**({"kind": "full", "target": "x86-64-v3", "glibc": "2.28"} | fields)),
@@ -93,6 +93,65 @@ def test_an_index_offers_only_what_the_machine_runs(absent, built_for):
     offered = choice.offered(entries, target_key.decode(target_key.encode(machine)))
     assert len(offered) == any(not fit.problems(one.manifest, machine, None) for one in entries)
     assert all(machine.cpu.has(*one.manifest.targets[0].features) for one in offered)
+
+
+def quick(name, measured=True, tfbuild="0.2.0", against=None, target="x86-64-v3", **fields):
+    (own,) = wheels.manifest(target=target).targets
+    targets = (Target(own.label, own.features, measured=measured),)
+    if against:
+        fields["against"] = Against("tensorflow", "2.20.0", against, f"hash of {against}", "", "")
+    return entry(name, kind="quick", tfbuild=tfbuild, targets=targets, **fields)
+
+
+FAULTY = quick("faulty", tfbuild="0.1.0", target="zen4", created=9)
+
+
+@pytest.mark.parametrize(
+    ("winner", "loser", "why"),
+    [
+        (quick("sound"), FAULTY, "known faults"),
+        (quick("unmeasured", measured=False), FAULTY, "known faults"),
+        (quick("older release", tensorflow="2.19.1"), FAULTY, "known faults"),
+        (entry("later full", tfbuild="0.2.0"), FAULTY, "known faults"),
+        (FAULTY, entry("as old", tfbuild="0.1.0"), "fewer of the CPU's features"),
+        (quick("measured"), quick("unmeasured", measured=False, target="zen4", created=9), "not measured"),
+        (quick("quick"), entry("bare full", target="zen4", created=9), "lacks the fast kernels"),
+    ],
+)
+def test_which_kernels_win(winner, loser, why):
+    for entries in ([winner, loser], [loser, winner]):
+        found = choice.choose(entries, Wanted(described.machines(["zen5"]), PYTHON))
+        assert found.entry == winner
+        assert why in found.others[0].why
+
+
+@pytest.mark.parametrize("loser", [FAULTY, quick("unmeasured", measured=False, target="zen4", created=9)])
+def test_an_index_and_pruning_prefer_the_same_kernels(loser):
+    winner = quick("sound", target="zen4")
+    assert choice.offered([winner, loser], described.target("zen5")) == [winner]
+    assert pruning.doomed([winner, loser], 10, None, 1, None) == [loser]
+    assert pruning.doomed([winner, loser], 10, None, None, 150) == [loser]
+
+
+def test_a_full_wheel_and_its_add_on_are_one():
+    full, add_on = entry("full"), quick("add-on", against="full", created=5)
+    others = [quick("for stock", created=9), quick("orphan", against="gone", created=9)]
+
+    def chosen(*entries):
+        found = choice.choose([*entries, *others], Wanted(described.machines(["zen5"]), PYTHON))
+        return found.entry, found.add_on
+
+    assert chosen(full, add_on) == (full, add_on)
+    assert chosen(replace(full, yanked="wrong"), add_on) == (others[0], None)
+    assert chosen(full, replace(add_on, yanked="wrong")) == (others[0], None)
+    assert choice.offered([full, add_on, *others], described.target("zen5")) == [full, add_on, others[0]]
+    assert pruning.doomed([full, add_on, others[0]], 10, 8, None, None) == [full, add_on]
+    assert pruning.doomed([full, add_on, others[0]], 10, None, 1, None) == []
+
+
+def test_an_add_on_listed_by_a_server_of_release_0_1_is_not_taken_for_stocks():
+    listed = quick("add-on without its `against`", python=PYTHON)
+    assert choice.choose([listed], Wanted(described.machines(["zen5"]), PYTHON)).entry is None
 
 
 def test_pruning():

@@ -4,11 +4,9 @@ import sys
 
 import pytest
 
-from tests.support import needs
+from tests.support import needs, wheels
 from tests.support.cli import SAMPLES
 from tfbuild import files
-
-WORKS = "function = lambda f, **k: lambda: type('T', (), {'numpy': lambda s: 0})()\n__version__ = '0'\n"
 
 
 @pytest.fixture(params=["pip", "uv"])
@@ -48,7 +46,7 @@ def with_clashing_install(environment, make_wheel):
 def test_a_clashing_install_is_replaced(cli, with_clashing_install, make_wheel):
     environment, wheel = (
         with_clashing_install,
-        make_wheel(kind="full", contents={"tensorflow/__init__.py": WORKS}),
+        make_wheel(kind="full", contents={"tensorflow/__init__.py": wheels.IMPORTS}),
     )
     cli("cache", "push", wheel)
     before = snapshot(environment)
@@ -114,9 +112,10 @@ def test_a_gpu_is_not_left_idle_in_silence(cli, with_clashing_install, make_whee
     added, warning = install()
     assert added == ["tensorflow[and-cuda]==2.20.0"]
     assert "stay off while the NVIDIA GeForce RTX 4090 is visible" in warning
-    assert install("--python", with_clashing_install)[0] == ["tensorflow-cpu==2.20.0"]
-    cli("cache", "push", make_wheel(kind="full", target="haswell"))
-    assert "will not use the NVIDIA GeForce RTX 4090" in install()[1]
+    assert install("--python", with_clashing_install) == (["tensorflow-cpu==2.20.0"], "")
+    full = make_wheel(kind="full", target="haswell")
+    cli("cache", "push", full)
+    assert "will not use the NVIDIA GeForce RTX 4090" in install(full.name)[1]
 
 
 def test_a_target_in_the_settings_does_not_steer_install(cli, make_wheel, tmp_path):

@@ -17,6 +17,7 @@ from tfbuild.machine.model import Compiler, Cuda, Gpu, Machine
 from tfbuild.pipeline import planning
 from tfbuild.plan import cpu_flags, cuda
 from tfbuild.plan.model import Remarks, Request
+from tfbuild.settings import Settings
 from tfbuild.units import GIB, numbers
 
 X86 = recipes.features("x86_64")
@@ -387,3 +388,51 @@ def test_a_build_does_not_start_on_too_small_a_disk(monkeypatch, heard):
         check()
     check(disk=30 * GIB)
     assert "A first build takes" in heard[-1]
+
+
+@pytest.mark.parametrize(
+    ("option", "changes_the_wheel"),
+    [
+        ("--cxxopt=-DMAX_TOKENS={}28", True),
+        ("--cxxopt=-DTOKENIZER=kind{}", True),
+        ("--define=secret_sauce={}", True),
+        ("--repo_env=GITHUB_TOKEN=key{}", False),
+        ("--repo_env=MIRROR=https://me:key{}@127.0.0.1/x", False),
+    ],
+)
+def test_the_digest_covers_values_that_only_look_like_secrets(option, changes_the_wheel):
+    first, second = (plan(bazel_args=(option.format(number),)).digest for number in (1, 2))
+    assert (first != second) == changes_the_wheel
+
+
+def test_a_script_asks_for_what_it_cannot_print(tmp_path):
+    made = plan(bazel_args=("--cxxopt=-DMAX_TOKENS=128", "--repo_env=GITHUB_TOKEN=hunter2"))
+    script = planning.script(made, Settings())
+    commands = [line for line in script.splitlines() if not line.startswith("#")]
+    assert ("-DMAX_TOKENS=128" in script, "hunter2" in script, "***" in "".join(commands)) == (
+        True,
+        False,
+        False,
+    )
+    assert '    "$ARGUMENT_1"' in script
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+    assert (done.returncode != 0, "ARGUMENT_1: set it" in done.stderr) == (True, True)
+    assert not (tmp_path / "tfbuild-work").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "has_add_on"),
+    [
+        ({}, True),
+        ({"kernels": "all"}, True),
+        ({"kernels": "none"}, False),
+        ({"kernels": "all", "package": "lite"}, False),
+        ({"kernels": "all", "cuda_arch": "8.6"}, False),
+        ({"kernels": "all", "tf": "2.15"}, False),
+    ],
+)
+def test_which_builds_get_an_add_on(options, has_add_on):
+    made = plan(**options)
+    assert made.has_add_on == has_add_on
+    is_in_vain = options.get("kernels") == "all" and not has_add_on
+    assert any("--kernels all has no effect" in warning for warning in made.warnings) == is_in_vain

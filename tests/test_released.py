@@ -5,12 +5,16 @@ import inspect
 import json
 import re
 import shutil
+import urllib.parse
+import venv
 
 import click
 import pytest
 
+from tests.support import needs
 from tests.support.cli import REPOSITORY, SAMPLES
 from tfbuild.cli import tfbuild
+from tfbuild.wheels import archive
 
 RELEASED = REPOSITORY / "tests/released/0.1"
 PARAMETER = re.compile(r"(.*)\((\d+|\*): (\w+)\)")
@@ -109,6 +113,29 @@ def test_a_stored_cache_opens(cli, stored):
     (stored / "other").mkdir()
     pushed = cli.json("cache", "push", *stored.glob("cache/files/*/*.whl"), "--cache", "other")["wheels"]
     assert [wheel["new"] for wheel in pushed] == [True] * 6
+
+
+def test_its_quick_wheel_is_reported_as_faulty_and_loses_to_a_newer_one(cli, stored, make_wheel):
+    needs.python_of("2.22")
+    (old,) = stored.glob("cache/files/*/tfbuild_kernels-*.whl")
+    laptop = ("--target", "machines/laptop.json", "--python", "3.11")
+    next_step = "`tfbuild wheel --quick --tf 2.22.0`, then `tfbuild install`"
+    assert next_step in cli("cache", "pin", *laptop).stderr
+    assert next_step in cli("install", "--dry-run", *laptop[:2]).stderr
+
+    venv.create(stored / "env")
+    archive.unpack(old, next(stored.glob("env/lib/*/site-packages")))
+    assert next_step in " ".join(cli.json("detect", env={"VIRTUAL_ENV": stored / "env"})["advice"])
+
+    # No environment is made for a Python that TensorFlow lacks, which keeps this check quick.
+    checks = cli.json("verify", old, "--no-run", "--python", "3.7", status=1)["checks"]
+    (check,) = (check for check in checks if check["name"] == "known faults")
+    assert (check["ok"], next_step in check["detail"]) == (False, True)
+
+    newer = make_wheel(kind="quick", tensorflow="2.22.0", target="haswell")
+    cli("cache", "push", newer)
+    pinned = cli("cache", "pin", *laptop)
+    assert (newer.name in urllib.parse.unquote(pinned.stdout), "faults" in pinned.stderr) == (True, False)
 
 
 def test_stored_results_and_machines_open(cli, stored):

@@ -64,7 +64,7 @@ def test_a_patch_release_that_no_recipe_lists_is_planned_installed_and_pinned(cl
     ("requirement", "expected"),
     [
         ("tensorflow==2.22.1", "The package index has no tensorflow==2.22.1"),
-        ("tensorflow==2.20.0", "has no wheel for this Python"),
+        ("tensorflow<2.21", "has no wheel for this Python"),
         ("tensorflow==2.21.0", "cannot all be met"),
     ],
 )

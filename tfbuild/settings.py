@@ -1,6 +1,7 @@
 """Settings from the environment, the project's file and the user's file. Flags overrule them all."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,8 +11,16 @@ from tfbuild.records import Table
 
 SOURCE_MIRROR = "https://github.com/tensorflow/tensorflow/archive/refs/tags"
 BAZEL_MIRROR = "https://github.com/bazelbuild/bazel/releases/download"
-_PATH_KEYS = ("source", "deps", "bazel", "cuda-toolkit", "cache", "python", "compiler", "target")
+_PATH_KEYS = ("source", "deps", "bazel", "cuda-toolkit", "cache", "python", "compiler", "target", "against")
 _LIST_KEYS = ("target", "copt", "bazel-arg")
+_CUDA_DETAILS = {"cuda_arch", "cuda_version", "cuda_toolkit"}  # Each implies `cuda`.
+_BAZEL_INPUTS = {"source", "name", "bazel_arg"}
+BAZEL_TOOLS = {
+    "deps",
+    "bazel",
+    "remote_cache",
+    "remote_executor",
+}  # How a Bazel build is done, if there is one.
 
 
 class Matrix(Table, frozen=True, rename="kebab"):
@@ -36,7 +45,7 @@ class Settings(Table, frozen=True, rename="kebab"):
     cuda_version: str | None = None
     cuda_toolkit: str | None = None
     quick: bool | None = None
-    kernels: str | None = None
+    kernels: Literal["default", "all", "none"] | None = None
     package: Literal["tensorflow", "lite"] | None = None
     name: str | None = None
     source: str | None = None
@@ -58,13 +67,39 @@ class Settings(Table, frozen=True, rename="kebab"):
     source_mirror: str = SOURCE_MIRROR
     bazel_mirror: str = BAZEL_MIRROR
     matrix: tuple[Matrix, ...] = ()
+    against: str | None = None
 
 
 def load(folder: Path | None = None) -> Settings:
     layers = [_read(_user_file()), _project(folder or Path.cwd()), _environment()]
-    return records.convert(
-        {key: value for layer in layers for key, value in layer.items()}, Settings, "The settings"
-    )
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        if records.convert(layer, Settings, "The settings").cuda is False:
+            merged = {
+                key: value for key, value in merged.items() if key.replace("-", "_") not in _CUDA_DETAILS
+            }
+        merged |= layer
+    return records.convert(merged, Settings, "The settings")
+
+
+def overruled(flags: Mapping[str, object]) -> set[str]:
+    """Names the settings that contradict the given flags, and so do not apply."""
+    cuda, quick = {"cuda", *_CUDA_DETAILS}, {"quick", "against"}
+    given = {name for name, value in flags.items() if value}
+    found: set[str] = set()
+    if flags.get("cuda") is False:
+        found |= cuda
+    if flags.get("quick") is False or given & _BAZEL_INPUTS:
+        found |= quick
+    if given & quick:
+        found |= cuda | _BAZEL_INPUTS | {"package"}
+    if given & cuda:
+        found |= quick | {"package"}
+    if flags.get("package") == "lite":
+        found |= quick | cuda
+    if "against" in given:
+        found |= {"tf", "python"}
+    return found
 
 
 def _user_file() -> Path:

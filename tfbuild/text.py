@@ -19,8 +19,10 @@ _TYPOGRAPHY = {
 }
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s'\"]{1,500}@")
 _HEADER_VALUE = re.compile(r"(--[a-z_]*header[= ]['\"]?[\w-]+=)(?:(?:Bearer|Basic) )?[^\s'\"]+")
+# A small number of tokens, as in MAX_TOKENS=128, is a count.
 _SECRET_SETTING = re.compile(
-    r"((?:TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY|SIGNATURE)\w{0,20}=)[^\s'\"&]+", re.IGNORECASE
+    r"((?:TOKEN(?!\w{0,20}=\d{1,7}(?![^\s'\"&]))|SECRET|PASSWORD|API_KEY|ACCESS_KEY|SIGNATURE)\w{0,20}=)[^\s'\"&]+",
+    re.IGNORECASE,
 )
 _SECRET_VARIABLES = ("TFBUILD_TOKEN", "TFBUILD_READ_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
@@ -76,10 +78,13 @@ def read(name: str | Path) -> str:
     return decode(data)
 
 
+def without_url_credentials(text: str) -> str:
+    return _URL_CREDENTIALS.sub("***@", text) if "@" in text else text
+
+
 def redact(text: str) -> str:
     """Without passwords in URLs, header values and known secrets."""
-    if "@" in text:
-        text = _URL_CREDENTIALS.sub("***@", text)
+    text = without_url_credentials(text)
     if "=" in text:
         text = _SECRET_SETTING.sub(r"\1***", _HEADER_VALUE.sub(r"\1***", text))
     for name in _SECRET_VARIABLES:

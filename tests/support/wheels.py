@@ -10,9 +10,10 @@ from tfbuild.machine import cpu_names, host
 from tfbuild.machine.model import Compiler
 from tfbuild.plan import cpu_flags
 from tfbuild.plan.model import Remarks
-from tfbuild.wheels import pack
+from tfbuild.wheels import full_wheel, identify, pack
 from tfbuild.wheels.manifest import Manifest, Target
 
+IMPORTS = "function = lambda f, **k: lambda: type('T', (), {'numpy': lambda s: 0})()\n__version__ = '0'\n"
 NAMES = {"lite": "tflite-runtime", "full": "tensorflow", "quick": "tfbuild-kernels"}
 
 
@@ -33,6 +34,24 @@ def library(source, *flags, compiler="c++"):
             check=True,
         )
         return Path(folder, "a.so").read_bytes()
+
+
+def tiny_full(output, **fields):
+    """A full wheel that passes the import check, and looks as if an add-on could be compiled against it."""
+    contents = {
+        "tensorflow/__init__.py": IMPORTS,
+        "tensorflow/include/tensorflow/core/framework/op_kernel.h": "",
+        full_wheel.FRAMEWORK: repr(fields),
+    }
+    return tiny(output, contents, kind="full", **fields)
+
+
+def tiny_add_on(output, full, **fields):
+    against = full_wheel.reference(identify.wheel(full))
+    contents = {"tfbuild_kernels/__init__.py": ""}
+    return tiny(
+        output, contents, [against.requirement], kind="quick", python=PYTHON, against=against, **fields
+    )
 
 
 def tiny(output, contents=None, requirements=(), padding=0, **fields):

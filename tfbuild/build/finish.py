@@ -8,7 +8,7 @@ from tfbuild.errors import BuildError
 from tfbuild.plan import cuda
 from tfbuild.plan.model import Plan
 from tfbuild.units import major_minor
-from tfbuild.wheels import archive, identify, pack, stock
+from tfbuild.wheels import archive, full_wheel, identify, pack, stock
 from tfbuild.wheels.manifest import CudaBuild, Manifest, Target
 
 _CUDA_EXTRA = re.compile(r"""(?m)^Requires-Dist: *([^;\n]+?) *;.*extra *== *['"]and-cuda['"].*\n""")
@@ -19,6 +19,8 @@ _LOCAL_PATH = re.compile(r"(?<![\w:/@])/[\w.][^\s,:]*")
 def draft_manifest(plan: Plan) -> Manifest:
     facts, is_quick = plan.facts, plan.kind == "quick"
     choice, image = facts.cuda, facts.toolchain.image
+
+    against = full_wheel.reference(identify.wheel(Path(facts.against.path))) if facts.against else None
 
     def public(flags: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(_LOCAL_PATH.sub("<path>", text.redact(flag)) for flag in flags)
@@ -31,7 +33,7 @@ def draft_manifest(plan: Plan) -> Manifest:
         targets=tuple(
             Target(variant.label, variant.features, public(variant.copts)) for variant in plan.variants
         ),
-        python=None if is_quick else facts.python.version,
+        python=None if is_quick and against is None else facts.python.version,
         cuda=CudaBuild(choice.version, choice.cudnn, choice.capabilities, choice.driver) if choice else None,
         digest=plan.digest,
         compiler=plan.compiler,
@@ -40,6 +42,7 @@ def draft_manifest(plan: Plan) -> Manifest:
         image=(image.base or image.tag) if image else None,
         bazel_args=public(plan.request.bazel_args),
         patches=() if is_quick else facts.patches,
+        against=against,
     )
 
 

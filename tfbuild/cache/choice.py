@@ -3,14 +3,16 @@
 import functools
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from msgspec.structs import replace
 from packaging.version import InvalidVersion, Version
 
 from tfbuild.cache.store import Entry
 from tfbuild.machine import features
 from tfbuild.machine.model import Machine
 from tfbuild.records import Record
-from tfbuild.wheels import fit
+from tfbuild.wheels import fit, known_faults
 from tfbuild.wheels.manifest import Manifest
 
 
@@ -19,6 +21,10 @@ class Wanted(Record, frozen=True):
     python: str | None
     package: str | None = None  # tensorflow or lite. None takes Lite only where the cache has nothing else.
     release: str | None = None
+    installed: str | None = None  # The release of the stock wheel in the environment.
+    # Full wheels that no cache can hold, by SHA-256: those in the environment, and those elsewhere on disk.
+    installed_builds: frozenset[str] = frozenset()
+    builds_on_disk: frozenset[str] = frozenset()
 
 
 class Passed(Record, frozen=True):
@@ -30,6 +36,47 @@ class Choice(Record, frozen=True):
     entry: Entry | None
     reason: str
     others: tuple[Passed, ...]  # The closest first.
+    add_on: Entry | None = None  # The kernels that go with a full wheel.
+
+
+class Offer(Record, frozen=True):
+    """What is installed as one: a wheel, and for a full wheel its add-on."""
+
+    entry: Entry
+    add_on: Entry | None = None
+
+    @property
+    def halves(self) -> tuple[Entry, ...]:
+        return (self.entry, self.add_on) if self.add_on else (self.entry,)
+
+
+class Rank(NamedTuple):
+    """Higher is better, field by field. _LOST_ON has the words for each field."""
+
+    is_tensorflow: bool
+    gpu_use: int
+    is_not_superseded: bool
+    suits_environment: bool
+    release: Version
+    has_sound_kernels: bool
+    is_measured: bool
+    features: int
+    is_full: bool
+    created: float
+
+
+_LOST_ON = {
+    "is_tensorflow": "it is a Lite wheel",
+    "gpu_use": "it suits the GPUs less",
+    "is_not_superseded": "its kernels have known faults",
+    "suits_environment": "it is not for the TensorFlow that is installed",
+    "release": "it is an older release",
+    "has_sound_kernels": "it lacks the fast kernels",
+    "is_measured": "its kernels were not measured where it was built",
+    "features": "it uses fewer of the CPU's features",
+    "is_full": "a full build speeds up more",
+    "created": "it is an older build",
+}
 
 
 @functools.cache
@@ -48,6 +95,8 @@ def objections(entry: Entry, wanted: Wanted) -> list[str]:
         return [f"it is {'a Lite wheel' if manifest.kind == 'lite' else 'not a Lite wheel'}"]
     if wanted.release and not re.match(rf"{re.escape(wanted.release)}(\.|rc|$)", manifest.tensorflow):
         return [f"it is TensorFlow {manifest.tensorflow}, not {wanted.release}"]
+    if manifest.kind == "quick" and manifest.python and manifest.against is None:
+        return ["it is a full wheel's add-on, and the cache's server is too old to say which wheel's"]
     return [
         problem for machine in wanted.machines for problem in fit.problems(manifest, machine, wanted.python)
     ]
@@ -65,23 +114,34 @@ def _gpu_use(manifest: Manifest, machines: Sequence[Machine]) -> int:
     return 1 + all(native) if gpus else -1
 
 
-_CRITERIA = ("it is a Lite wheel", "it suits the GPUs less", "it is an older release", "it uses fewer of the CPU's features",
-             "a full build speeds up more", "it is an older build")  # fmt: skip
+def _suits_environment(manifest: Manifest, wanted: Wanted) -> bool:
+    if manifest.against and manifest.against.sha256 in wanted.installed_builds:
+        return True
+    return manifest.tensorflow == wanted.installed
 
 
-def rank(entry: Entry, machines: Sequence[Machine]) -> tuple[bool, int, Version, int, bool, float]:
-    """Higher is better, by the criteria above in their order."""
-    manifest = entry.manifest
-    targets = (fit.best_target(manifest, machine.cpu) for machine in machines if machine.cpu)
-    used = min((len(target.features) for target in targets if target), default=0)
-    return (
-        manifest.kind != "lite",
-        _gpu_use(manifest, machines),
-        _version(manifest.tensorflow),
-        used,
-        manifest.kind == "full",
-        entry.created,
+def rank(offer: Offer, wanted: Wanted, has_newer: bool) -> Rank:
+    """`has_newer` says that a wheel from a tfbuild without the known faults is on offer too."""
+    manifest = offer.entry.manifest
+    kernels = offer.add_on.manifest if offer.add_on else manifest
+    has_faults = known_faults.has_faults(kernels)
+    return Rank(
+        is_tensorflow=manifest.kind != "lite",
+        gpu_use=_gpu_use(manifest, wanted.machines),
+        is_not_superseded=not (has_faults and has_newer),
+        suits_environment=_suits_environment(manifest, wanted),
+        release=_version(manifest.tensorflow),
+        has_sound_kernels=kernels.kind == "quick" and not has_faults,
+        is_measured=fit.is_measured(kernels, wanted.machines),
+        features=max(fit.features_used(half.manifest, wanted.machines) for half in offer.halves),
+        is_full=manifest.kind == "full" or manifest.against is not None,
+        created=offer.entry.created,
     )
+
+
+def _lost_on(own: Rank, best: Rank) -> str:
+    differing = (name for name, a, b in zip(Rank._fields, own, best, strict=True) if a != b)
+    return _LOST_ON[next(differing, "created")]
 
 
 def _judged(entries: Iterable[Entry], wanted: Wanted) -> tuple[list[Entry], list[Passed]]:
@@ -93,28 +153,63 @@ def _judged(entries: Iterable[Entry], wanted: Wanted) -> tuple[list[Entry], list
         needs = (entry.yanked, m.kind, m.tensorflow, m.arch, m.targets, m.python, m.glibc, m.glibcxx, m.cuda)
         if (found := verdicts.get(needs)) is None:
             found = verdicts[needs] = objections(entry, wanted)
-        unfit.append(Passed(entry.filename, "; ".join(found))) if found else fitting.append(entry)
+        if found:
+            unfit.append(Passed(entry.filename, "; ".join(found)))
+        else:
+            fitting.append(entry)
     return fitting, unfit[::-1]
+
+
+def _offers(fitting: Sequence[Entry], wanted: Wanted) -> list[Offer]:
+    """Pairs each full wheel with its best add-on. An add-on stands alone only if its full wheel is at hand."""
+    add_ons = [entry for entry in fitting if entry.manifest.against]
+    best: dict[str, Entry] = {}
+    for entry in sorted(add_ons, key=lambda entry: rank(Offer(entry), wanted, False)):
+        assert entry.manifest.against
+        best[entry.manifest.against.sha256] = entry
+    offers = [Offer(entry, best.get(entry.sha256)) for entry in fitting if entry.manifest.against is None]
+    at_hand = wanted.installed_builds | wanted.builds_on_disk
+    return offers + [Offer(entry) for sha256, entry in best.items() if sha256 in at_hand]
+
+
+def _ranked(offers: Sequence[Offer], wanted: Wanted) -> list[tuple[Rank, Offer]]:
+    """The best first."""
+    has_newer = any(
+        entry.manifest.kind != "lite" and not known_faults.is_outdated(entry.manifest)
+        for entry in (offer.add_on or offer.entry for offer in offers)
+    )
+    ranks = ((rank(offer, wanted, has_newer), offer) for offer in offers)
+    return sorted(ranks, key=lambda pair: pair[0], reverse=True)
+
+
+def _unused_add_ons(fitting: Sequence[Entry], offers: Sequence[Offer], chosen: Offer | None) -> list[Passed]:
+    accounted = {offer.entry.filename for offer in offers}
+    if chosen and chosen.add_on:
+        accounted.add(chosen.add_on.filename)
+    found = []
+    for entry in fitting:
+        against = entry.manifest.against
+        if against is None or entry.filename in accounted:
+            continue
+        if chosen and chosen.entry.sha256 == against.sha256:
+            found.append(Passed(entry.filename, "another add-on for that wheel suits better"))
+        else:
+            found.append(Passed(entry.filename, f"it runs only beside {against.filename}"))
+    return found
 
 
 def choose(entries: Sequence[Entry], wanted: Wanted) -> Choice:
     if wanted.package is None and any(entry.manifest.kind != "lite" for entry in entries):
-        wanted = Wanted(wanted.machines, wanted.python, "tensorflow", wanted.release)
+        wanted = replace(wanted, package="tensorflow")
     fitting, unfit = _judged(entries, wanted)
-    if not fitting:
-        return Choice(None, "none fits" if entries else "the cache is empty", tuple(unfit))
-    ranked = sorted(
-        ((rank(entry, wanted.machines), entry) for entry in fitting), key=lambda pair: pair[0], reverse=True
-    )
-    (best_rank, best), rest = ranked[0], ranked[1:]
-    beaten = [
-        Passed(
-            entry.filename,
-            next((why for why, a, b in zip(_CRITERIA, own, best_rank, strict=True) if a != b), _CRITERIA[-1]),
-        )
-        for own, entry in rest
-    ]
-    return Choice(best, _reason(best.manifest, wanted, len(fitting)), (*beaten, *unfit))
+    offers = _offers(fitting, wanted)
+    if not offers:
+        others = (*_unused_add_ons(fitting, offers, None), *unfit)
+        return Choice(None, "none fits" if entries else "the cache is empty", others)
+    (best_rank, best), *rest = _ranked(offers, wanted)
+    beaten = [Passed(offer.entry.filename, _lost_on(own, best_rank)) for own, offer in rest]
+    others = (*beaten, *_unused_add_ons(fitting, offers, best), *unfit)
+    return Choice(best.entry, _reason(best.entry.manifest, wanted, len(offers)), others, best.add_on)
 
 
 def _reason(manifest: Manifest, wanted: Wanted, count: int) -> str:
@@ -129,9 +224,9 @@ def _reason(manifest: Manifest, wanted: Wanted, count: int) -> str:
 
 def offered(entries: Iterable[Entry], machine: Machine) -> list[Entry]:
     """For a package index. Installers pick among local labels by alphabet, so only the best build of each is listed."""
-    best: dict[object, Entry] = {}
-    for entry in sorted(
-        _judged(entries, Wanted((machine,), None))[0], key=lambda entry: rank(entry, [machine])
-    ):
-        best[entry.manifest.name, entry.manifest.tensorflow, entry.manifest.python] = entry
-    return list(best.values())
+    wanted = Wanted((machine,), None)
+    best: dict[object, Offer] = {}
+    for _, offer in _ranked(_offers(_judged(entries, wanted)[0], wanted), wanted):
+        manifest = offer.entry.manifest
+        best.setdefault((manifest.name, manifest.tensorflow, manifest.python), offer)
+    return [entry for offer in best.values() for entry in offer.halves]

@@ -21,7 +21,7 @@ from tfbuild.cache.store import Conflict, Entry, Listing, Missing, Speedup
 from tfbuild.errors import CacheError, TfbuildError
 from tfbuild.records import Record
 from tfbuild.units import show_size
-from tfbuild.wheels import fit
+from tfbuild.wheels import fit, known_faults
 
 _LISTING_SECONDS = 2  # How long a change made behind the server's back may go unseen.
 _SHOWN_WHEELS = 200
@@ -118,7 +118,8 @@ def _reading(app: flask.Flask, cache: BlobStore, listings: _Listings) -> None:
         listing = listings.get()
         return pages.render(
             "cache", "wheels.html", wheels=listing.wheels[: -_SHOWN_WHEELS - 1 : -1], total=len(listing.wheels),
-            damaged=listing.damaged, url=request.url_root.rstrip("/"), needs=fit.needs, size=show_size, quoted=shlex.quote,
+            damaged=listing.damaged, url=request.url_root.rstrip("/"), needs=fit.needs, faults=known_faults.describe,
+            size=show_size, quoted=shlex.quote,
             day=lambda seconds: time.strftime("%Y-%m-%d", time.gmtime(seconds)),
         )  # fmt: skip
 

@@ -8,7 +8,7 @@ import click
 from tfbuild.cli import options
 
 if TYPE_CHECKING:
-    from tfbuild.cache.store import Entry, Store
+    from tfbuild.cache.store import Store
 
 _wheel_name = click.argument("filename", required=False, metavar="[WHEEL-NAME]")
 
@@ -29,22 +29,6 @@ def _open(location: str | None) -> "Store":
     return locations.open_store(location)
 
 
-def _best(store: "Store", values: dict[str, Any]) -> "Entry":
-    """The wheel of that name, or else the one that `install` would pick."""
-    from tfbuild import events
-    from tfbuild.cli import parsing
-    from tfbuild.pipeline import installing, sharing
-
-    if values["filename"]:
-        return sharing.named(store, values["filename"])
-    needs = parsing.needs(values)
-    found, wanted = installing.pick(store, needs)
-    if found.entry is None:
-        raise installing.none_fits(store, found, wanted, needs)
-    events.note(found.reason)
-    return found.entry
-
-
 @command.command("list")
 @options.cache
 @options.as_json
@@ -57,7 +41,7 @@ def list_wheels(cache: str | None, as_json: bool) -> None:
     """
     from tfbuild.cli import output
     from tfbuild.units import show_size
-    from tfbuild.wheels import fit
+    from tfbuild.wheels import fit, known_faults
 
     store = _open(cache)
     listing = store.listing()
@@ -69,6 +53,7 @@ def list_wheels(cache: str | None, as_json: bool) -> None:
         day = time.strftime("%Y-%m-%d", time.gmtime(entry.created))
         output.bullets([f"{day}, {show_size(entry.size)}. Needs {fit.needs(entry.manifest)}."])
         output.bullets([f"Yanked: {entry.yanked}"] if entry.yanked is not None else [], "yellow")
+        output.bullets(filter(None, [known_faults.describe(entry.manifest)]), "yellow")
     output.bullets(listing.damaged, "red")
     output.line(f"{len(listing.wheels)} in {store.location}", "dim")
 
@@ -80,15 +65,18 @@ def list_wheels(cache: str | None, as_json: bool) -> None:
 def push(wheels: tuple[Path, ...], cache: str | None, as_json: bool) -> None:
     """Publish wheels. Default: the last one built.
 
+    A full wheel and its add-on go together.
+
     \b
     Example:
       TFBUILD_TOKEN=... tfbuild cache push --cache https://wheels.example.com
     """
     from tfbuild.cli import output
-    from tfbuild.pipeline import building, sharing
+    from tfbuild.pipeline import building, pairing, sharing
 
     store = _open(cache)
-    pushed = [sharing.push(store, wheel) for wheel in wheels or [building.last_built()]]
+    halves = (half for wheel in wheels or [building.last_built()] for half in pairing.to_share(wheel))
+    pushed = [sharing.push(store, wheel) for wheel in dict.fromkeys(map(Path.absolute, halves))]
     if as_json:
         output.as_json(
             {"wheels": [{"filename": e.filename, "sha256": e.sha256, "new": is_new} for e, is_new in pushed]}
@@ -115,13 +103,19 @@ def pull(cache: str | None, folder: Path | None, as_json: bool, **values: Any) -
     Example:
       tfbuild cache pull --cache s3://team/wheels --output wheels
     """
-    from tfbuild.cli import output
-    from tfbuild.pipeline import sharing
+    from tfbuild.cli import output, parsing
+    from tfbuild.pipeline import installing, sharing
 
     store = _open(cache)
-    entry = _best(store, values)
-    path = sharing.pull(store, entry, folder)
-    output.as_json({"wheel": path, "sha256": entry.sha256}) if as_json else output.line(str(path))
+    offer = installing.select(store, parsing.needs(values))
+    path = sharing.pull(store, offer.entry, folder)
+    add_on = sharing.pull(store, offer.add_on, folder) if offer.add_on else None
+    if as_json:
+        output.as_json({"wheel": path, "sha256": offer.entry.sha256, "add_on": add_on})
+        return
+    output.line(str(path))
+    if add_on:
+        output.line(str(add_on))
 
 
 @command.command()
@@ -138,14 +132,17 @@ def pin(cache: str | None, as_json: bool, **values: Any) -> None:
       tfbuild cache pin >> requirements.txt
       tfbuild cache pin | uv add -r -
     """
-    from tfbuild.cli import output
+    from tfbuild.cli import output, parsing
+    from tfbuild.machine import pythons
     from tfbuild.pipeline import installing
 
     store = _open(cache)
-    entry = _best(store, values)
-    lines = installing.pinned(store, entry)
+    offer = installing.select(store, parsing.needs(values))
+    entry, add_on = offer.entry, offer.add_on
+    lines = installing.pinned(store, entry, add_on, pythons.chosen(values["python"]))
     if as_json:
-        output.as_json({"wheel": entry.filename, "sha256": entry.sha256, "requirements": lines})
+        names = {"wheel": entry.filename, "add_on": add_on and add_on.filename}
+        output.as_json(names | {"sha256": entry.sha256, "requirements": lines})
     else:
         output.raw("".join(f"{output.safe(line)}\n" for line in lines))
 

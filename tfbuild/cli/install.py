@@ -32,6 +32,7 @@ def command(
     from tfbuild.cache import locations
     from tfbuild.cli import output, parsing
     from tfbuild.pipeline import installing
+    from tfbuild.wheels import known_faults
 
     store = locations.open_store(cache)
     outcome = installing.install_best(
@@ -46,7 +47,12 @@ def command(
             "changed": not (dry_run or change.is_installed),
         }
         chosen = {"wheel": found.entry and found.entry.filename, "reason": reason, "others": found.others}
-        output.as_json(chosen | changes | {"python": outcome.python.path})
+        more = {
+            "add_on": found.add_on and found.add_on.filename,
+            "faults": found.entry and known_faults.describe(found.entry.manifest),
+            "python": outcome.python.path,
+        }
+        output.as_json(chosen | changes | more)
         return
     output.paragraph(reason)
     _show_others(found)
@@ -54,7 +60,7 @@ def command(
         output.line(f"{'Would remove' if dry_run else 'Removed'}: {', '.join(change.remove)}")
     verb = "Already installed" if change.is_installed else "Would install" if dry_run else "Installed"
     output.line(f"{verb} for {outcome.python.path}:", "bold")
-    for name in [*([found.entry.filename] if found.entry else []), *change.add]:
+    for name in [*(entry.filename for entry in (found.entry, found.add_on) if entry), *change.add]:
         output.line(name)
 
 

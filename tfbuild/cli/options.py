@@ -21,12 +21,23 @@ class Command(click.Command):
         from tfbuild.cli.progress import Display
 
         ctx.obj = settings.load()
-        for name in ctx.params:
-            value = (
-                getattr(ctx.obj, name, None) if self.name in _BUILDING or name in _SETTINGS_FOR_ALL else None
-            )
-            if value not in (None, ()) and ctx.get_parameter_source(name) is ParameterSource.DEFAULT:
-                ctx.params[name] = value
+        flags = {
+            name: value
+            for name, value in ctx.params.items()
+            if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT
+        }
+        applying = set(ctx.params) - set(flags)
+        if self.name in _BUILDING:
+            applying -= settings.overruled(flags)
+        else:
+            applying &= set(_SETTINGS_FOR_ALL)
+        values = {
+            name: value for name in applying if (value := getattr(ctx.obj, name, None)) not in (None, ())
+        }
+        chosen = values | flags
+        if (chosen.get("quick") or chosen.get("against")) and not flags.get("whole_matrix"):
+            values = {name: value for name, value in values.items() if name not in settings.BAZEL_TOOLS}
+        ctx.params |= values
         events.listen(Display())
         return super().invoke(ctx)
 
@@ -100,9 +111,14 @@ building = together(
     tf,
     python,
     target,
-    click.option("--quick/--no-quick", default=None, help="Recompile the hot kernels only, in minutes."),
+    click.option("--quick/--no-quick", default=None, help="Build only the fast kernels, in minutes."),
     click.option(
-        "--kernels", type=choice("default", "all"), help="With --quick: all adds more bfloat16 kernels."
+        "--kernels",
+        type=choice("default", "all", "none"),
+        help="all adds more bfloat16 kernels; none leaves a full wheel without its add-on.",
+    ),
+    click.option(
+        "--against", metavar="WHEEL", help="With --quick: build for this full wheel, not for stock."
     ),
     package,
     click.option("--name", metavar="NAME", help="The wheel's name. Default: tensorflow."),

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tfbuild.errors import UsageError
 from tfbuild.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
@@ -14,6 +15,12 @@ if TYPE_CHECKING:
 def request(values: dict[str, Any]) -> "Request":
     from tfbuild.plan.model import Request
 
+    details = [name for name in ("cuda_arch", "cuda_version", "cuda_toolkit") if values[name]]
+    if values["cuda"] is False and details:
+        raise UsageError(
+            f"--{details[0].replace('_', '-')} asks for CUDA, which is turned off.",
+            "Leave out one of the two.",
+        )
     plurals = {"target": "targets", "copt": "copts", "bazel_arg": "bazel_args"}
     given = {plurals.get(name, name): value for name, value in values.items() if value is not None}
     for name in given.keys() & {"memory", "disk"}:

@@ -63,6 +63,8 @@ def _as_data(plan: "Plan") -> dict[str, object]:
         "compiler": plan.compiler,
         "cuda": facts.cuda
         and {key: getattr(facts.cuda, key) for key in ("version", "cudnn", "capabilities", "driver")},
+        "against": facts.against and facts.against.path,
+        "add_on": plan.has_add_on,
         "runner": facts.engine.kind,
         "image": image and {"tag": image.tag, "base": image.base},
         "jobs": plan.jobs,
@@ -85,6 +87,7 @@ def _show(plan: "Plan") -> None:
             "Wheel",
             f"{plan.name} {plan.release}" + f" for Python {facts.python.version}" * (plan.kind != "quick"),
         ),
+        *([("Against", facts.against.path)] if facts.against else []),
         ("For", ", ".join(machine.name for machine in facts.targets)),
         ("Runner", f"{facts.engine.kind}: {facts.engine.reason}"),
         *(

@@ -40,15 +40,18 @@ def command(
     """
     from tfbuild.cli import output
     from tfbuild.machine import described, host, pythons
-    from tfbuild.wheels import verify
+    from tfbuild.pipeline import pairing
+    from tfbuild.wheels import identify, verify
 
     host.require_linux("verify a wheel")
+    against = identify.wheel(wheel).manifest.against
     checks = verify.verify(
         wheel,
         described.machines(target, glibc, gpus=True),
         pythons.chosen(python),
         companions,
         run=not no_run,
+        full=pairing.find_full(against, wheel.parent) if against else None,
     )
     ok = all(check.ok is not False for check in checks)
     output.as_json({"ok": ok, "checks": checks}) if as_json else show(checks)

@@ -7,6 +7,7 @@ from tfbuild.cli import options
 
 if TYPE_CHECKING:
     from tfbuild.cache.store import Store
+    from tfbuild.pipeline.add_on import Attempt
     from tfbuild.pipeline.building import Built
     from tfbuild.plan.model import Request
     from tfbuild.settings import Settings
@@ -38,9 +39,13 @@ def command(
 ) -> None:
     """Build, verify and cache a wheel.
 
+    A quick wheel holds fast kernels for convolutions, matrix products, normalisation and math. A full wheel
+    gets them as an add-on.
+
     \b
     Examples:
       tfbuild wheel --quick --compare
+      tfbuild wheel --quick --against tensorflow-2.22.0+*.whl
       tfbuild wheel --tf 2.20 --target old-server.txt
       tfbuild wheel --all --cache s3://team/wheels --push
     """
@@ -56,14 +61,17 @@ def command(
     job = _Job(ctx.obj, team, push, force, folder)
     if whole_matrix:
         ctx.exit(_build_matrix(job, parsing.request(values), as_json))
-    built = job.run(parsing.request(values))
+    built, add_on = job.run(parsing.request(values))
     if not as_json:
         _show(built)
+    if add_on.built and not as_json:
+        output.line()
+        _show(add_on.built)
     comparison = comparing.run_default(built.wheel, values["python"]) if compare else None
     if comparison and push and team:
-        job.publish(built)  # Again, for its measurements.
+        job.publish(built.wheel)  # Again, for its measurements.
     if as_json:
-        output.as_json(_as_data(built) | ({"results": comparison.results} if comparison else {}))
+        output.as_json(_as_data(built, add_on) | ({"results": comparison.results} if comparison else {}))
     elif comparison:
         output.line()
         comparing.show(comparison)
@@ -76,9 +84,10 @@ class _Job:
     ) -> None:
         self.settings, self.team, self.push, self.force, self.folder = settings, team, push, force, folder
 
-    def run(self, request: "Request") -> "Built":
+    def run(self, request: "Request") -> tuple["Built", "Attempt"]:
+        """A full wheel is handed over before its add-on is begun, so that nothing in that can lose it."""
         from tfbuild import events
-        from tfbuild.pipeline import building, planning
+        from tfbuild.pipeline import add_on, building, planning
 
         plan = planning.make_plan(request)
         engine = plan.facts.engine
@@ -91,21 +100,29 @@ class _Job:
         for note in plan.notes:
             events.note(note)
         built = building.build(plan, self.settings, self.team, force=self.force)
+        handed_over = self._hand_over(built)
+        attempt = add_on.build(plan, built, self.settings, self.team, force=self.force)
+        return handed_over, add_on.Attempt(self._hand_over(attempt.built)) if attempt.built else attempt
+
+    def _hand_over(self, built: "Built") -> "Built":
+        from tfbuild.pipeline import building
+
         if self.push:
-            self.publish(built)
+            self.publish(built.wheel)
         return building.copied_to(built, self.folder) if self.folder else built
 
-    def publish(self, built: "Built") -> None:
+    def publish(self, wheel: Path) -> None:
         from tfbuild import events
-        from tfbuild.pipeline import sharing
+        from tfbuild.pipeline import pairing, sharing
 
         assert self.team
-        is_new = sharing.push(self.team, built.wheel)[1]
-        events.note(f"{'Pushed to' if is_new else 'Already in'} {self.team.location}.")
+        is_new = [sharing.push(self.team, half)[1] for half in pairing.to_share(wheel)]
+        events.note(f"{'Pushed to' if any(is_new) else 'Already in'} {self.team.location}.")
 
 
-def _as_data(built: "Built") -> dict[str, object]:
-    return {name: getattr(built, name) for name in built.__struct_fields__}
+def _as_data(built: "Built", add_on: "Attempt") -> dict[str, object]:
+    own = {name: getattr(built, name) for name in built.__struct_fields__}
+    return own | {"add_on": add_on.built, "add_on_error": add_on.error}
 
 
 def _build_matrix(job: _Job, base: "Request", as_json: bool) -> int:
@@ -123,8 +140,10 @@ def _build_matrix(job: _Job, base: "Request", as_json: bool) -> int:
             "cuda": request.cuda,
         }
         try:
-            built = job.run(request)
-            outcome, result = "cached" if built.cached else "built", _as_data(built) | {"error": None}
+            built, add_on = job.run(request)
+            outcome, result = "cached" if built.cached else "built", _as_data(built, add_on) | {"error": None}
+            if add_on.error:
+                outcome += ", but its add-on FAILED"
         except TfbuildError as error:
             output.error(error)
             outcome, result = (

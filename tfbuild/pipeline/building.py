@@ -14,7 +14,7 @@ from tfbuild.cache import locations, store
 from tfbuild.cache.store import Entry, Store
 from tfbuild.errors import BuildError, CommandError, DownloadError, Refused, UsageError
 from tfbuild.machine import features, host
-from tfbuild.pipeline import planning, sharing
+from tfbuild.pipeline import pairing, planning, sharing
 from tfbuild.pipeline.sharing import local_path
 from tfbuild.plan import planner, toolchain
 from tfbuild.plan.model import Plan
@@ -67,6 +67,8 @@ def build(
             raise _offering_quick(error, plan) from None
         with files.locked(Path(plan.work), "the same plan"):
             found = (None if force else _stored(plan, None)) or _build_and_verify(plan, settings)
+    if plan.facts.against and found.manifest.against:
+        pairing.remember(Path(plan.facts.against.path), found.manifest.against)
     records.write_json(_last_built_file(), _LastBuilt(str(found.wheel)))
     return found
 
@@ -81,9 +83,12 @@ def _stored(plan: Plan, team: Store | None) -> Built | None:
 
     def serves(entry: Entry) -> bool:
         # Kernels that were picked blind are not good enough for a machine that can time them.
-        is_blind = any(
-            target.measured is False and plan.facts.host.cpu and plan.facts.host.cpu.has(*target.features)
-            for target in entry.manifest.targets
+        is_blind = (
+            any(
+                target.measured is False and plan.facts.host.cpu and plan.facts.host.cpu.has(*target.features)
+                for target in entry.manifest.targets
+            )
+            and plan.runs_its_tensorflow
         )
         fits = not any(fit.system_problems(entry.manifest, machine) for machine in plan.facts.targets)
         return entry.filename not in yanked and fits and not is_blind
@@ -172,7 +177,8 @@ def _build_and_verify(plan: Plan, settings: Settings) -> Built:
             wheel, manifest = quick_build.run(plan, runner_for(plan, log), log)
         else:
             wheel, manifest = _bazel_wheel(plan, settings, log)
-    checks = verify.verify(wheel, plan.facts.targets, plan.facts.python)
+    full = Path(plan.facts.against.path) if plan.facts.against else None
+    checks = verify.verify(wheel, plan.facts.targets, plan.facts.python, full=full)
     if failed := [check for check in checks if check.ok is False]:
         raise BuildError(
             "The wheel was built but failed verification, so it was not stored.",

@@ -3,13 +3,17 @@
 import re
 import shlex
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tfbuild.machine import described, host, pythons
-from tfbuild.machine.model import Machine
+from tfbuild.machine.model import Machine, Python
 from tfbuild.plan import advice, release
 from tfbuild.plan.advice import InstalledWheel
 from tfbuild.recipes import Recipe
 from tfbuild.records import Record
+
+if TYPE_CHECKING:
+    from tfbuild.wheels.manifest import Manifest
 
 
 class Detection(Record, frozen=True):
@@ -36,23 +40,28 @@ def _installed(machine: Machine) -> tuple[InstalledWheel, ...]:
     python = pythons.active()
     if not pythons.installed(python.site_packages, r".*(tensorflow|tf-nightly|tflite|tfbuild-kernels).*"):
         return ()
-    from tfbuild.wheels import fit, identify
+    from tfbuild.wheels import fit, identify, known_faults
 
-    present = identify.installed(python.site_packages)
-    stock_versions = {
-        package.version for package, needs in present if needs and needs.targets[0].label == "stock"
-    }
     found = []
-    for package, needs in present:
-        problems = tuple(fit.problems(needs, machine, python.version)) if needs else None
-        if needs and needs.kind == "quick" and needs.tensorflow not in stock_versions:
-            problems = (*(problems or ()), f"it needs stock TensorFlow {needs.tensorflow} beside it")
-        found.append(
-            InstalledWheel(
-                package.name,
-                package.version,
-                problems,
-                bool(re.fullmatch(pythons.TENSORFLOW_NAMES, package.name)),
-            )
-        )
+    for package, needs in identify.installed(python.site_packages):
+        problems = None
+        if needs:
+            problems = (*fit.problems(needs, machine, python.version), *_missing_tensorflow(needs, python))
+        owns_tensorflow = bool(re.fullmatch(pythons.TENSORFLOW_NAMES, package.name))
+        faults = known_faults.describe(needs) if needs else None
+        found.append(InstalledWheel(package.name, package.version, problems, owns_tensorflow, faults))
     return tuple(found)
+
+
+def _missing_tensorflow(manifest: "Manifest", python: Python) -> list[str]:
+    """Says so where an environment lacks the TensorFlow that a quick wheel was compiled against."""
+    from tfbuild.wheels import full_wheel, stock
+
+    against = manifest.against
+    if against:
+        is_there = full_wheel.is_installed(against, python)
+        return [] if is_there else [f"it needs {against.filename} beside it"]
+    own = stock.installed(python)
+    if manifest.kind == "quick" and (own is None or own.version != manifest.tensorflow):
+        return [f"it needs stock TensorFlow {manifest.tensorflow} beside it"]
+    return []

@@ -12,7 +12,17 @@ from tfbuild.errors import Refused, UsageError
 from tfbuild.machine import compilers, cuda_probe, described, host, pythons
 from tfbuild.machine.model import Cuda, Python
 from tfbuild.plan import cuda, planner, release, toolchain
-from tfbuild.plan.model import BazelBinary, CudaChoice, Engine, Facts, Plan, Request, Toolchain, Tree
+from tfbuild.plan.model import (
+    BazelBinary,
+    CudaChoice,
+    Engine,
+    Facts,
+    FullWheel,
+    Plan,
+    Request,
+    Toolchain,
+    Tree,
+)
 from tfbuild.plan.steps import SYSTEM_PATH
 from tfbuild.recipes import Recipe
 from tfbuild.settings import Settings
@@ -22,10 +32,15 @@ from tfbuild.units import major_minor
 def make_plan(request: Request) -> Plan:
     if request.cuda_arch or request.cuda_version or request.cuda_toolkit:
         request = replace(request, cuda=True)
+    if request.against:
+        request = replace(request, quick=True)
     planner.check_request(request)
     if request.deps:
         request = replace(request, deps=str(Path(request.deps).expanduser().resolve()))
     python = pythons.chosen(request.python)
+    against = None
+    if request.against:
+        request, python, against = _with_full_wheel(request, Path(request.against).expanduser(), python)
     tree = _given_tree(request)
     name, recipe = release.choose(_wanted_release(request, tree, python))
     targets = described.machines(request.targets, request.glibc, gpus=request.cuda)
@@ -48,8 +63,37 @@ def make_plan(request: Request) -> Plan:
         cuda=choice,
         deps=_deps(request),
         kernel_sources=sources.digest() if request.quick else "",
+        against=against,
     )
     return planner.make_plan(request, facts)
+
+
+def _with_full_wheel(
+    request: Request, path: Path, python: Python
+) -> tuple[Request, Python, FullWheel | None]:
+    """Reads the wheel of --against, which decides the release and the Python. Stock is no special base."""
+    from tfbuild.wheels import full_wheel, identify, stock
+
+    wheel = identify.wheel(path)
+    manifest = wheel.manifest
+    if obstacle := full_wheel.obstacle(wheel):
+        raise Refused(
+            f"No add-on can be built against {path.name}: {obstacle}.",
+            "Give --against a full TensorFlow wheel for CPUs, or leave it out to build against stock.",
+        )
+    own = release.of_version(manifest.tensorflow)
+    if request.tf and release.choose_stock(request.tf, own) != own:
+        raise UsageError(f"--tf is {request.tf}, but --against holds {own}.", "Leave out --tf.")
+    request = replace(request, tf=own)
+    if wheel.origin == "stock":
+        return request, python, None
+    if request.python and manifest.python not in (None, python.version):
+        raise UsageError(
+            f"--python is {python.version}, but --against is for Python {manifest.python}.",
+            "Leave out --python.",
+        )
+    full = FullWheel(str(path.absolute()), files.sha256(path), manifest.arch, manifest.targets[0].features)
+    return request, stock.python_for(manifest, python), full
 
 
 def _given_tree(request: Request) -> Tree | None:

@@ -23,7 +23,12 @@ def entries(cache: Store) -> tuple[Entry, ...]:
 
 
 def named(cache: Store, filename: str) -> Entry:
-    for entry in entries(cache):
+    return among(cache, entries(cache), filename)
+
+
+def among(cache: Store, listed: Sequence[Entry], filename: str) -> Entry:
+    """Finds a wheel by its name among the entries that a cache has listed."""
+    for entry in listed:
         if entry.filename == Path(filename).name:
             return entry
     raise Missing(
@@ -58,6 +63,16 @@ def pull(cache: Store, entry: Entry, folder: Path | None = None) -> Path:
     return local_path(entry)
 
 
+def _suited(base: Request, table: Matrix) -> Request:
+    """Drops the shared settings that a table's kind of wheel does not take."""
+    is_for_bazel = table.quick is False or table.cuda or table.cuda_arch or table.package == "lite"
+    if table.quick or (base.quick and not is_for_bazel):
+        return base.as_quick()
+    if is_for_bazel:
+        base = replace(base, quick=False, against=None)
+    return base.without_cuda() if table.cuda is False or table.package == "lite" else base
+
+
 def matrix_requests(base: Request, tables: Sequence[Matrix]) -> Iterator[Request]:
     """What a table leaves out comes from the other settings and the flags."""
     if not tables:
@@ -74,4 +89,4 @@ def matrix_requests(base: Request, tables: Sequence[Matrix]) -> Iterator[Request
         for tf, python, target in itertools.product(
             table.tf or [base.tf], table.python or [base.python], targets
         ):
-            yield replace(base, tf=tf, python=python, targets=target, **shared)
+            yield replace(_suited(base, table), tf=tf, python=python, targets=target, **shared)

@@ -16,6 +16,7 @@ class InstalledWheel(Record, frozen=True):
     version: str
     problems: tuple[str, ...] | None  # Why it cannot run here. None where its needs are not known.
     owns_tensorflow: bool
+    faults: str | None = None  # What is known to be wrong with it, and the next step.
 
 
 def advise(machine: Machine, recipe: Recipe, target_option: str = "") -> list[str]:
@@ -48,7 +49,7 @@ def _for_cpu(cpu: Cpu, recipe: Recipe, target: str, has_gpu: bool) -> list[str]:
         ]
     if cpu.arch == "aarch64":
         return [
-            "The stock aarch64 wheel picks its Arm Compute Library code at run time, so a rebuild will gain little. "
+            "The stock aarch64 wheel picks its Arm Compute Library code at run time, so a full rebuild will gain little. "
             "`tfbuild tune` may."
         ]
     if missing := features.of_stock(recipe, cpu.arch) - set(cpu.features):
@@ -67,19 +68,23 @@ def _for_cpu(cpu: Cpu, recipe: Recipe, target: str, has_gpu: bool) -> list[str]:
         return [*found, crash]
     if not cpu.has("avx2", "fma"):
         return [
-            "Stock already uses nearly all that this CPU has, so a rebuild will gain little. `tfbuild tune` may."
+            "Stock already uses nearly all that this CPU has, so a full rebuild will gain little. "
+            f"`tfbuild wheel --quick{target}` may still gain by its algorithms, and `tfbuild tune` by settings."
         ]
-    found = [
-        f"Stock leaves {'AVX-512' if cpu.level == 4 else 'AVX2'} and FMA unused in its element-wise kernels. "
-        f"`tfbuild wheel --quick{target}` speeds up math functions, activations, reductions, float64 models "
-        "and image augmentation, in minutes."
-        + " That is for runs on the CPU alone: its kernels stay off while a GPU is visible."
-        * has_gpu,
-        "No rebuild will speed up float32 convolutions or matmuls much: stock picks that code at run time.",
-    ]
+    quick = (
+        f"`tfbuild wheel --quick{target}` takes minutes, and speeds up ordinary Keras models: float32 convolutions, "
+        "matrix products and normalisation, and also math functions, activations, reductions and image augmentation. "
+        f"It brings faster algorithms, and uses {'AVX-512' if cpu.level == 4 else 'AVX2'} and FMA where stock does not."
+    )
+    if has_gpu:
+        quick += (
+            " That is for runs on the CPU alone: its kernels stay off while a GPU is visible, "
+            "unless TensorFlow is `tensorflow-cpu`."
+        )
+    found = [quick]
     if not features.ONEDNN_BY_DEFAULT & set(cpu.features):
         found.append(
-            "oneDNN is off by default on this CPU. TF_ENABLE_ONEDNN_OPTS=1 may speed up convolutional networks; "
+            "oneDNN is off by default on this CPU. TF_ENABLE_ONEDNN_OPTS=1 may speed up some models; "
             "`tfbuild tune` measures it."
         )
     if features.BF16 & set(cpu.features):
@@ -138,6 +143,8 @@ def about_environment(wheels: Sequence[InstalledWheel]) -> list[str]:
                 else "which can run here"
             )
         found.append(f"The active environment holds {wheel.name} {wheel.version}, {verdict}.")
+        if wheel.faults:
+            found.append(wheel.faults)
     if len(owners := [wheel.name for wheel in wheels if wheel.owns_tensorflow]) > 1:
         found.append(
             f"{' and '.join(owners)} overlap: they write the same files. Uninstall them all, then install one."

@@ -4,7 +4,7 @@ from tfbuild.errors import Refused
 from tfbuild.machine import features
 from tfbuild.machine.model import Cpu
 from tfbuild.plan import toolchain
-from tfbuild.plan.model import Blocker, Facts, Remarks, Request
+from tfbuild.plan.model import Blocker, Facts, FullWheel, Remarks, Request
 from tfbuild.units import numbers
 
 # Threads moved into libc with this version, so nothing linked against it or a later one runs on an earlier one.
@@ -18,12 +18,25 @@ def check_quick(facts: Facts, cpus: dict[str, Cpu]) -> None:
             "Use --tf 2.16 or newer, or a full build.",
         )
     for name, cpu in cpus.items():
-        if missing := features.of_stock(facts.recipe, cpu.arch) - set(cpu.features):
+        if facts.against:
+            _check_full_wheel(facts.against, name, cpu)
+        elif missing := features.of_stock(facts.recipe, cpu.arch) - set(cpu.features):
             raise Refused(
                 f"--quick adds to the stock wheel, which cannot run on {name}: it lacks "
                 f"{features.titles(cpu.arch, missing)}.",
                 "Make a full build instead: the same command without --quick.",
             )
+
+
+def _check_full_wheel(full: FullWheel, name: str, cpu: Cpu) -> None:
+    hint = "Name the machine that it is for with --target."
+    if full.arch != cpu.arch:
+        raise Refused(f"The wheel of --against is for {full.arch}, and {name} is {cpu.arch}.", hint)
+    if missing := set(full.features) - set(cpu.features):
+        raise Refused(
+            f"The wheel of --against cannot run on {name}, which lacks {features.titles(cpu.arch, missing)}.",
+            hint,
+        )
 
 
 def check(

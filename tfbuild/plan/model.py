@@ -2,7 +2,10 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from tfbuild import recipes
+from tfbuild.machine import features
 from tfbuild.machine.model import Compiler, Machine, Python
 from tfbuild.recipes import Recipe
 from tfbuild.records import Record
@@ -41,6 +44,17 @@ class Request(Record, frozen=True):
     image: str | None = None
     remote_cache: str | None = None
     remote_executor: str | None = None
+    against: str | None = None
+
+    def without_cuda(self) -> "Request":
+        return replace(self, cuda=False, cuda_arch=None, cuda_version=None, cuda_toolkit=None)
+
+    def as_quick(self) -> "Request":
+        """Makes the request for a quick wheel, leaving out what only a Bazel build takes."""
+        return replace(
+            self.without_cuda(), quick=True, package="tensorflow", name=None, source=None, deps=None,
+            bazel=None, bazel_args=(), remote_cache=None, remote_executor=None,
+        )  # fmt: skip
 
     @property
     def kind(self) -> Kind:
@@ -110,6 +124,15 @@ class CudaChoice(Record, frozen=True):
     notes: tuple[str, ...] = ()
 
 
+class FullWheel(Record, frozen=True):
+    """The wheel that a quick build compiles against in place of stock."""
+
+    path: str
+    sha256: str
+    arch: str
+    features: tuple[str, ...]  # Empty where they are not known.
+
+
 class Facts(Record, frozen=True):
     host: Machine
     targets: tuple[Machine, ...]
@@ -124,6 +147,7 @@ class Facts(Record, frozen=True):
     cuda: CudaChoice | None = None
     deps: dict[str, str] = {}  # Repository name to the hash of its files.
     kernel_sources: str = ""  # The hash of the quick build's sources and table.
+    against: FullWheel | None = None
 
     @property
     def patches(self) -> tuple[str, ...]:
@@ -188,6 +212,20 @@ class Plan(Record, frozen=True):
     @property
     def copts(self) -> tuple[str, ...]:
         return self.variants[0].copts
+
+    @property
+    def runs_its_tensorflow(self) -> bool:
+        """Whether this machine runs the TensorFlow that a quick build times its kernels in."""
+        full, cpu = self.facts.against, self.facts.host.cpu
+        if cpu is None:
+            return False
+        return cpu.has(*(full.features if full else features.of_stock(self.facts.recipe, self.arch)))
+
+    @property
+    def has_add_on(self) -> bool:
+        """Whether the fast kernels are built against this wheel once it is done."""
+        is_for_cpus = self.kind == "full" and self.facts.cuda is None
+        return is_for_cpus and self.facts.recipe.quick and self.request.kernels != "none"
 
 
 class Remarks:

@@ -27,6 +27,10 @@ _NEUTRAL_OPTION = re.compile(
     r"--(no)?(remote_|bes_|tls_|google_|local_|jobs|disk_cache|repository_cache|distdir|keep_going|subcommands"
     r"|verbose_|show_|profile|credential_helper|experimental_repository_disable_download)"
 )
+# Who is building does not change the wheel either.
+_CREDENTIAL_OPTION = re.compile(
+    r"--(\w*header|(repo|action|host_action)_env=\w*(TOKEN|SECRET|PASSWORD|_KEY))=", re.IGNORECASE
+)
 
 
 def check_request(request: Request) -> None:
@@ -39,15 +43,17 @@ def check_request(request: Request) -> None:
         )
     if request.cuda and request.package == "lite":
         raise Refused("TensorFlow Lite has no CUDA support.", "Leave out --cuda or --package lite.")
+    if request.quick and request.kernels == "none":
+        raise UsageError("--kernels none leaves nothing in a quick wheel.", "Leave out one of the two.")
     if request.quick:
         bazel_only = ("source", "deps", "bazel", "bazel_args", "name", "remote_cache", "remote_executor")
-        given = [name for name in bazel_only if getattr(request, name)] + ["package lite"] * (
-            request.package == "lite"
-        )
+        given = [name for name in bazel_only if getattr(request, name)]
+        if request.package == "lite":
+            given.append("package lite")
         if given:
             option = given[0].replace("_", "-").replace("-args", "-arg")
             raise UsageError(
-                f"--{option} has no meaning with --quick, which builds on the stock wheel.", "Leave it out."
+                f"--{option} has no meaning with --quick, which builds on a finished wheel.", "Leave it out."
             )
     if request.image and request.base_image:
         raise UsageError("--image is used as it is, so it has no --base-image.", "Give one of them.")
@@ -102,6 +108,8 @@ def make_plan(request: Request, facts: Facts, digest: str | None = None) -> Plan
         compiler=str(compiler) + " (hermetic)" * hermetic, jobs=jobs, work="", root="",
         reasons=remarks.reasons, notes=(), warnings=(), blockers=(), request=request, facts=facts,
     )  # fmt: skip
+    if facts.against:
+        inputs["against"] = facts.against.sha256
     if request.quick:
         plan = _placed(draft, files.digest_of(inputs | {"kernels": [facts.kernel_sources, request.kernels]}))
     else:
@@ -128,6 +136,11 @@ def _variant(
     return replace(variant, copts=(*variant.copts, *remarks.because("given with --copt", *own.copts)))
 
 
+def _as_key(option: str) -> str:
+    """Gives a Bazel option as the digest takes it: whole, apart from credentials."""
+    return text.redact(option) if _CREDENTIAL_OPTION.match(option) else text.without_url_credentials(option)
+
+
 def _placed(plan: Plan, digest: str) -> Plan:
     work = f"{plan.facts.home}/work/{digest[:16]}"
     return replace(
@@ -147,6 +160,7 @@ def _with_bazel_build(
     request, facts = plan.request, plan.facts
     assert facts.bazel
     _note_sources(request, facts, remarks)
+    _note_kernels(plan, remarks)
     bazel_options.check_user_configs(own.bazel_args, facts)
     target = bazel_options.wheel_target(request, facts, remarks)
     options = bazel_options.options(request, facts, plan.arch, plan.variants[0], compiler, plan.name, remarks)
@@ -161,7 +175,7 @@ def _with_bazel_build(
         "patches": [repr(recipes.build_table().patch[name]) for name in facts.patches],
         "bazel": facts.bazel.version,
         "python": facts.python.version,
-        "options": [text.redact(option) for option in options if not _NEUTRAL_OPTION.match(option)],
+        "options": [_as_key(option) for option in options if not _NEUTRAL_OPTION.match(option)],
         "cuda": cuda and [cuda.version, cuda.cudnn, cuda.capabilities],
     }
     plan = _placed(plan, digest or files.digest_of(inputs))
@@ -199,8 +213,16 @@ def _note_sources(request: Request, facts: Facts, remarks: Remarks) -> None:
     elif facts.bazel.version != asked:
         remarks.notes.append(f"The source asks for Bazel {asked}; --bazel gives {facts.bazel.version}.")
     remarks.notes += facts.cuda.notes if facts.cuda else ()
-    if request.kind == "full" and not request.cuda:
+
+
+def _note_kernels(plan: Plan, remarks: Remarks) -> None:
+    if plan.has_add_on:
         remarks.notes.append(
-            "Stock picks its convolution and matmul code at run time, so these flags speed up mainly "
-            "element-wise ops. Where stock runs, `tfbuild wheel --quick` does that in minutes."
+            "Most of the gain comes from the fast kernels, for convolutions, matrix products, normalisation and math. "
+            "They are built against this wheel afterwards, as an add-on. Where stock runs, `tfbuild wheel --quick` "
+            "gives them in minutes, with no full build."
+        )
+    elif plan.request.kernels == "all":
+        remarks.warnings.append(
+            "--kernels all has no effect: Lite wheels, CUDA wheels and releases before 2.16 get no fast kernels."
         )

@@ -15,7 +15,7 @@ class Cost(Record, frozen=True):
 
 
 _COSTS = {
-    "quick": Cost(GIB, 0, 4 * GIB, 8),
+    "quick": Cost(GIB, 0, 4 * GIB, 12),
     "lite": Cost(GIB, GIB, 4 * GIB, 20),
     "full": Cost(5 * GIB // 2, 3 * GIB, 40 * GIB, 1800),
     "cuda": Cost(3 * GIB, 3 * GIB, 70 * GIB, 3000),

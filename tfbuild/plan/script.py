@@ -36,6 +36,7 @@ def render(plan: Plan, dockerfile: str, source_mirror: str, bazel_mirror: str) -
             for line in _comment(f"Warning: {blocker.message} {blocker.hint}")
         ),
         "set -euo pipefail",
+        *_ask_for_secrets(plan),
         "",
         'WORK=$(realpath -m "${WORK:-tfbuild-work}")',
         'mkdir -p "$WORK"/{bin,cache,home,packaging}',
@@ -54,8 +55,24 @@ def _comment(remark: str) -> list[str]:
     return textwrap.wrap(text.printable(remark), 100, initial_indent="# ", subsequent_indent="# ")
 
 
+def _secrets(plan: Plan) -> dict[str, str]:
+    """Names a shell variable for each argument that may hold a secret, and so cannot be printed."""
+    words = dict.fromkeys(word for step in plan.steps for word in step.arguments if text.redact(word) != word)
+    return {word: f"ARGUMENT_{number}" for number, word in enumerate(words, 1)}
+
+
+def _ask_for_secrets(plan: Plan) -> list[str]:
+    lines = []
+    for word, variable in _secrets(plan).items():
+        lines += _comment(f"{variable} stands for {text.redact(word)}, which may hold a secret.")
+        lines.append(f': "${{{variable}:?set it to the argument that the comment above this line shows}}"')
+    return lines
+
+
 def _quote(plan: Plan, word: str) -> str:
     """The work folder becomes a variable, so that the script runs anywhere."""
+    if text.redact(word) != word and (variable := _secrets(plan).get(word)):
+        return f'"${variable}"'
     return '"$WORK"'.join(shlex.quote(part) if part else "" for part in word.split(plan.work)) or "''"
 
 

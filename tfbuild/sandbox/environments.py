@@ -17,7 +17,7 @@ INDEX_HINT = "tfbuild uses your pip settings for the package index; check them a
 
 # In uv's words and in pip's. Each says so only of a package whose list of versions it has read.
 _NO_SUCH_VERSION = re.compile(
-    r"there is no version of (\S+)|satisfies the requirement (\S+)[^\n]{0,200}\(from versions: \d"
+    r"there is no version of ([^\s,]+)|satisfies the requirement (\S+)[^\n]{0,200}\(from versions: \d"
 )
 _NO_FITTING_WHEEL = re.compile(r"(\S{1,200}) has no wheels with a matching (Python|platform)")
 _CONFLICT = re.compile(r"No solution found|ResolutionImpossible")

@@ -27,6 +27,8 @@ def features_used(manifest: Manifest, machines: Sequence[Machine]) -> int:
 
 def is_measured(manifest: Manifest, machines: Sequence[Machine]) -> bool:
     """False where a machine would load kernels that the building machine could not check and time."""
+    if all(target.measured is not False for target in manifest.targets):
+        return True
     return all(target.measured is not False for target in _targets_for(manifest, machines))
 
 

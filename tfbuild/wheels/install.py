@@ -4,9 +4,11 @@ import csv
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from tfbuild import events, files, process, records
 from tfbuild.errors import CommandError, Refused
@@ -16,7 +18,7 @@ from tfbuild.machine.model import Installed, Python
 from tfbuild.records import SCHEMA, Record
 from tfbuild.sandbox import crashes, environments
 from tfbuild.sandbox.harness import Child, ChildFailed
-from tfbuild.wheels import identify, stock
+from tfbuild.wheels import full_wheel, identify, stock
 from tfbuild.wheels.manifest import Manifest
 
 _BACKUP = ".tfbuild-backup"
@@ -26,6 +28,7 @@ class Change(Record, frozen=True):
     remove: tuple[str, ...]
     add: tuple[str, ...]  # Requirements besides the wheel itself.
     is_installed: bool = False
+    keeps_full_wheel: bool = False  # It is there already, and only its add-on changes.
 
 
 class _Snapshot(Record, frozen=True):
@@ -33,27 +36,39 @@ class _Snapshot(Record, frozen=True):
     schema: int = SCHEMA
 
 
-def plan_change(python: Python, manifest: Manifest, *, has_gpu: bool = False) -> Change:
-    """`tensorflow` and its kin write the same files, so all but the one that is wanted must go first."""
+def plan_change(
+    python: Python, manifest: Manifest, *, add_on: Manifest | None = None, has_gpu: bool = False
+) -> Change:
+    """Works out what to remove and add. `tensorflow` and its kin write the same files, so only one may stay."""
     present = identify.installed(python.site_packages)
-    name = manifest.name.lower().replace("_", "-")
-    is_installed = any((package.name, package.version) == (name, manifest.version) for package, _ in present)
-    owners = [
-        (package, needs) for package, needs in present if re.fullmatch(pythons.TENSORFLOW_NAMES, package.name)
-    ]
+    owners = [package.name for package, _ in present if re.fullmatch(pythons.TENSORFLOW_NAMES, package.name)]
+    kernels = {package.name: needs for package, needs in present if package.name == identify.QUICK_NAME}
+
+    def holds(wheel: Manifest) -> bool:
+        wanted = (canonicalize_name(wheel.name), wheel.version)
+        return any((package.name, package.version) == wanted for package, _ in present)
+
     if manifest.kind == "lite":
-        return Change((), (), is_installed)
+        return Change((), (), holds(manifest))
+    if manifest.against:
+        if len(owners) == 1 and full_wheel.is_installed(manifest.against, python):
+            return Change((), (), holds(manifest), keeps_full_wheel=True)
+        return Change((*owners, *kernels), ())
     if manifest.kind == "full":
-        others = [package.name for package, _ in present if not package.name.startswith("tflite")]
-        return Change((), (), True) if is_installed and others == [name] else Change(tuple(others), ())
-    if (
-        len(owners) == 1
-        and owners[0][1]
-        and (owners[0][0].version, owners[0][1].targets[0].label) == (manifest.tensorflow, "stock")
-    ):
-        return Change((), (), is_installed)
-    names = tuple(package.name for package, _ in owners)
-    return Change(names, tuple(_stock_beside(manifest, names, has_gpu)))
+        if not holds(manifest) or set(owners) - {canonicalize_name(manifest.name)}:
+            return Change((*owners, *kernels), ())
+        if add_on:
+            return Change((), (), holds(add_on), keeps_full_wheel=True)
+        unusable = tuple(
+            name
+            for name, needs in kernels.items()
+            if not (needs and needs.against and needs.against.version == manifest.version)
+        )
+        return Change(unusable, (), not unusable, keeps_full_wheel=True)
+    own = stock.installed(python)
+    if len(owners) == 1 and own and own.version == manifest.tensorflow:
+        return Change((), (), holds(manifest))
+    return Change(tuple(owners), tuple(_stock_beside(manifest, owners, has_gpu)))
 
 
 def _stock_beside(quick: Manifest, replaced: Sequence[str], has_gpu: bool) -> list[str]:
@@ -154,8 +169,8 @@ def exclusively(python: Python) -> Iterator[None]:
         yield
 
 
-def apply(python: Python, change: Change, wheel: Path | None, runtime: str | None) -> None:
-    """`runtime` is `tensorflow` or `lite` for the import check, or None where the wheel is for another machine."""
+def apply(python: Python, change: Change, wheels: Sequence[Path], check: Callable[[], None]) -> None:
+    """Makes a change and calls `check`. If either fails, the environment is put back."""
     site = _site(python)
     _save(site)
     try:
@@ -164,12 +179,10 @@ def apply(python: Python, change: Change, wheel: Path | None, runtime: str | Non
                 _installer(
                     python, ["uninstall", *change.remove], f"Cannot remove {', '.join(change.remove)}."
                 )
-            wanted = [*([wheel.absolute().as_uri()] if wheel else []), *change.add]
-            _installer(
-                python, ["install", *wanted], f"Cannot install {wheel.name if wheel else change.add[0]}."
-            )
-        if runtime:
-            _check_import(python, runtime)
+            if wanted := [*(wheel.absolute().as_uri() for wheel in wheels), *change.add]:
+                name = wheels[0].name if wheels else change.add[0]
+                _installer(python, ["install", *wanted], f"Cannot install {name}.")
+        check()
     except BaseException as error:
         _restore(site)
         if isinstance(error, CommandError):
@@ -178,7 +191,8 @@ def apply(python: Python, change: Change, wheel: Path | None, runtime: str | Non
     _drop(site)
 
 
-def _check_import(python: Python, runtime: str) -> None:
+def check_import(python: Python, runtime: str) -> None:
+    """`runtime` is `tensorflow` or `lite`."""
     assert python.path
     with events.task("Checking the import"), Child(python.path, {"PYTHONNOUSERSITE": ""}) as child:
         try:

@@ -48,6 +48,9 @@ def pack(folder: Path, draft: Manifest, requirements: Sequence[str], output: Pat
     label = final.targets[-1].label + (
         f".cu{major_minor(final.cuda.version).replace('.', '')}" if final.cuda else ""
     )
+    if final.against and final.python:
+        # A number sorts above a word, so an installer prefers this add-on to stock's, as it does the full wheel.
+        label = f"{final.python.replace('.', '')}.{label}"
     # The letter keeps a hash of digits from being read as a number, which would lose its leading zeros.
     final = replace(final, version=f"{final.tensorflow}+{label}.h{content_hash[:10]}")
 

@@ -4,13 +4,14 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
 from packaging.requirements import InvalidRequirement, Requirement
 
 from tfbuild import events, paths
 from tfbuild.errors import CommandError, UsageError
 from tfbuild.machine import host
 from tfbuild.machine.model import Machine, Python
-from tfbuild.wheels import archive, fit, identify, run_checks, static_checks, stock
+from tfbuild.wheels import archive, fit, identify, known_faults, run_checks, static_checks, stock
 from tfbuild.wheels.checks import Check
 from tfbuild.wheels.identify import Wheel
 from tfbuild.wheels.subject import Subject
@@ -23,7 +24,9 @@ def verify(
     companions: Sequence[str] = (),
     *,
     run: bool = True,
+    full: Path | None = None,
 ) -> list[Check]:
+    """Checks a wheel for some machines. `full` is the wheel that an add-on was compiled against."""
     for requirement in companions:
         try:
             Requirement(requirement)
@@ -32,6 +35,8 @@ def verify(
                 f"'{requirement}' is not a package.", "Write it like tensorflow-text==2.20.*."
             ) from None
     wheel = identify.wheel(path)
+    if full:
+        wheel = replace(wheel, partner=identify.wheel(full))
     with archive.opened(path) as zipped, tempfile.TemporaryDirectory(dir=paths.area("work")) as folder:
         with events.task("Reading the wheel"):
             libraries = static_checks.extract_libraries(zipped, Path(folder))
@@ -48,6 +53,8 @@ def verify(
                 ),
                 *static_checks.gpu_code(wheel, libraries, machines),
             ]
+        if faults := known_faults.describe(wheel.manifest):
+            checks.append(Check("known faults", False, faults))
         is_sound = all(check.ok for check in checks[:2])
         installed = _install(wheel, python) if is_sound else Check("import", None, "it failed a check above")
         site_packages = installed.environment.site_packages if isinstance(installed, Subject) else None
@@ -76,6 +83,13 @@ def _install(wheel: Wheel, python: Python) -> Subject | Check:
         return Check(
             "import", None, f"it cannot be installed here: {fit.problems(wheel.manifest, here, None)[0]}"
         )
+    against = wheel.manifest.against
+    if against and wheel.partner is None:
+        return Check(
+            "import", None, f"it needs {against.filename}, which is not in its folder or the local cache"
+        )
+    if wheel.partner and (problems := fit.system_problems(wheel.partner.manifest, here)):
+        return Check("import", None, f"its full wheel cannot be installed here: {problems[0]}")
     try:
         return Subject(wheel, python, stock.wheel_environment(wheel, python))
     except CommandError as error:
