@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tfbuild import paths
+from tfbuild import files, paths
 from tfbuild.build.runners import engines
 from tfbuild.builders.kernels import sources
 from tfbuild.errors import Refused, UsageError
