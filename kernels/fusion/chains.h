@@ -1,0 +1,21 @@
+// Finds the chains of a graph.
+//
+// Each node gets a level: the most times that a path to it has to leave the ops that a chain may hold. Connected
+// members of one level are a chain. As every path out of a chain leads to a higher level, no chain waits for itself.
+//
+// That computes every value as early as possible, which is not always best. A backward pass would read large values
+// that the forward pass had to store for it alone. So each chain then takes in copies of the nodes before it,
+// wherever computing them is cheaper than reading their result, and originals that nothing needs any more are deleted.
+//
+// Static shapes only guide these choices. The chain's kernel plans with the shapes that it really gets.
+#pragma once
+
+#include "passes/editor.h"
+
+namespace tfbuild::fusion {
+
+constexpr const char* kChainOp = "_TfbuildChain";
+
+void FuseChains(GraphEditor& graph);
+
+}  // namespace tfbuild::fusion

@@ -1,0 +1,79 @@
+// The element-wise functions that a chain may hold. Inside a chain, a truth value is the float 0 or 1.
+#pragma once
+
+#include <cstdint>
+
+namespace tfbuild::fusion {
+
+enum class Function : std::uint8_t {
+  // Of one operand.
+  kCopy,
+  kFromBool,  // Reads bytes.
+  kToBool,    // Writes bytes.
+  kNot,
+  kNeg,
+  kAbs,
+  kSign,
+  kSquare,
+  kRelu,
+  kRelu6,
+  kReciprocal,
+  kSqrt,
+  kRsqrt,
+  kExp,
+  kLog,
+  kSigmoid,
+  kTanh,
+  kErf,
+  kErfc,
+  // Of two.
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kDivNoNan,
+  kSquaredDifference,
+  kMaximum,
+  kMinimum,
+  kLess,
+  kLessEqual,
+  kEqual,
+  kNotEqual,
+  kReluGrad,
+  kRelu6Grad,
+  kSigmoidGrad,
+  kTanhGrad,
+  kSqrtGrad,
+  kRsqrtGrad,
+  // Of three.
+  kSelect,
+  kMulThenAdd,  // Rounds twice, as the two ops do.
+};
+
+// Roughly the time for one element, where an addition takes 1.
+constexpr int Cost(Function function) {
+  switch (function) {
+    case Function::kReciprocal:
+    case Function::kSqrt:
+    case Function::kDiv:
+    case Function::kDivNoNan:
+    case Function::kSqrtGrad:
+      return 4;
+    case Function::kRsqrt:
+    case Function::kExp:
+    case Function::kLog:
+    case Function::kSigmoid:
+    case Function::kTanh:
+      return 10;
+    case Function::kErf:
+    case Function::kErfc:
+      return 24;
+    default:
+      return 1;
+  }
+}
+
+// On the same scale, reading or writing an element that is not in a near cache.
+constexpr int kMemoryCost = 7;
+
+}  // namespace tfbuild::fusion

@@ -1,0 +1,28 @@
+// The ops that a chain may hold, and what each is in the chain's own terms.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "fusion/expression.h"
+#include "passes/originals.h"
+#include "tensorflow/core/framework/tensor.h"
+
+namespace tfbuild::fusion {
+
+// The `Cost` of the node for each element, which is 0 if it only rearranges. Nothing if a chain cannot hold it.
+std::optional<int> MemberCost(const tensorflow::NodeDef& node);
+
+bool IsReduction(const tensorflow::NodeDef& node);
+
+struct Translation {
+  Expression expression;
+  std::vector<tensorflow::Tensor> constants;  // The arguments that follow the node's inputs.
+};
+
+// Each original is a `Const` or has a `MemberCost`.
+Translation Translate(const Originals& originals, int input_count, const tensorflow::DataTypeVector& output_types);
+
+Type TypeOf(tensorflow::DataType type);
+
+}  // namespace tfbuild::fusion
