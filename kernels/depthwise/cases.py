@@ -1,0 +1,137 @@
+"""The inputs on which the depthwise kernels are timed and checked."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from tfbuild_child.kernel_cases import Case, Cases, Claims, Inputs, Shape
+
+FORWARD, BY_INPUT = "DepthwiseConv2dNative", "DepthwiseConv2dNativeBackpropInput"
+
+
+class Layer(NamedTuple):
+    shape: Shape
+    taps: tuple[int, int]
+    stride: int
+    padding: str | tuple[int, int, int, int]  # Or the amounts at the top, bottom, left and right.
+    multiplier: int = 1
+
+    def attributes(self) -> dict[str, Any]:
+        strides = [1, self.stride, self.stride, 1]
+        if isinstance(self.padding, str):
+            return {"strides": strides, "padding": self.padding}
+        return {"strides": strides, "padding": "EXPLICIT", "explicit_paddings": [0, 0, *self.padding, 0, 0]}
+
+    def pads(self, axis: int) -> tuple[int, ...]:
+        if not isinstance(self.padding, str):
+            return self.padding[2 * axis : 2 * axis + 2]
+        last_start = (self.shape[1 + axis] - 1) // self.stride * self.stride
+        total = max(0, last_start + self.taps[axis] - self.shape[1 + axis]) if self.padding == "SAME" else 0
+        return total // 2, total - total // 2
+
+    def filter_shape(self) -> Shape:
+        return (*self.taps, self.shape[3], self.multiplier)
+
+    def output_shape(self) -> Shape:
+        sides = [(self.shape[1 + i] + sum(self.pads(i)) - self.taps[i]) // self.stride + 1 for i in (0, 1)]
+        return (self.shape[0], *sides, self.shape[3] * self.multiplier)
+
+
+class Arrays(NamedTuple):
+    images: Any
+    weights: Any
+    gradient: Any
+
+
+TIMED = [
+    Layer((4, 28, 28, 96), (3, 3), 1, "SAME"),
+    Layer((1, 57, 57, 144), (3, 3), 2, "VALID"),
+    Layer((4, 14, 14, 240), (5, 5), 1, "SAME"),
+    Layer((2, 10, 10, 1024), (3, 3), 1, "SAME"),
+]
+ODD = [
+    Layer(shape, taps, stride, padding)
+    for shape in ((2, 7, 9, 3), (2, 9, 29, 37))
+    for taps in ((1, 1), (2, 2), (3, 3), (4, 5), (7, 7), (1, 9))
+    for stride, padding in ((1, "SAME"), (2, "SAME"), (2, "VALID"), (3, "SAME"))
+] + [
+    Layer((1, 1, 1, 1), (3, 3), 1, "SAME"),
+    Layer((1, 1, 700, 40), (1, 5), 1, "SAME"),
+    Layer((2, 6, 7, 19), (3, 3), 2, (0, 1, 0, 1)),
+    Layer((2, 6, 7, 19), (3, 3), 1, (4, 0, 1, 5)),
+]
+MULTIPLIED = Layer((2, 5, 5, 4), (3, 3), 1, "SAME", multiplier=2)
+EMPTY = Layer((0, 5, 5, 4), (3, 3), 1, "SAME")
+SPOILED = [Layer((1, 3, 6, 19), (3, 3), stride, "SAME") for stride in (1, 2)]
+
+
+def _arrays(inputs: Inputs, layer: Layer) -> Arrays:
+    return Arrays(*map(inputs.values, (layer.shape, layer.filter_shape(), layer.output_shape())))
+
+
+def _case(inputs: Inputs, layer: Layer, arrays: Arrays) -> Case:
+    if inputs.op == FORWARD:
+        operands = [arrays.images, arrays.weights]
+    elif inputs.op == BY_INPUT:
+        operands = [np.array(arrays.images.shape, np.int32), arrays.weights, arrays.gradient]
+    else:
+        operands = [arrays.images, np.array(arrays.weights.shape, np.int32), arrays.gradient]
+    return inputs.case(*operands, **layer.attributes())
+
+
+def _in_float64(op: str, layer: Layer, arrays: Arrays) -> Any:
+    images, weights, gradient = (array.astype(np.float64) for array in arrays)
+    (top, bottom), (left, right) = layer.pads(0), layer.pads(1)
+    padded = np.pad(images, [(0, 0), (top, bottom), (left, right), (0, 0)])
+    out, by_input, by_filter = np.zeros_like(gradient), np.zeros_like(padded), np.zeros_like(weights)
+    height, width = (side * layer.stride for side in gradient.shape[1:3])
+    for y, x in np.ndindex(*layer.taps):
+        pixels = np.s_[:, y : y + height : layer.stride, x : x + width : layer.stride]
+        if op == FORWARD:
+            out += padded[pixels] * weights[y, x, :, 0]
+        elif op == BY_INPUT:
+            by_input[pixels] += gradient * weights[y, x, :, 0]
+        else:
+            by_filter[y, x, :, 0] = (padded[pixels] * gradient).sum(axis=(0, 1, 2))
+    by_input = by_input[:, top : top + layer.shape[1], left : left + layer.shape[2]]
+    return {FORWARD: out, BY_INPUT: by_input}.get(op, by_filter)
+
+
+def _cases(inputs: Inputs) -> Cases:
+    def checked(layer: Layer) -> Case:
+        arrays = _arrays(inputs, layer)
+        return _case(inputs, layer, arrays).with_reference(lambda: _in_float64(inputs.op, layer, arrays))
+
+    def others() -> list[Case]:
+        cases = [checked(layer) for layer in ODD]
+        cases.append(_case(inputs, MULTIPLIED, _arrays(inputs, MULTIPLIED)))
+        if inputs.op in (
+            FORWARD,
+            BY_INPUT,
+        ):  # Stock leaves the filter's gradient of an empty batch uninitialised.
+            cases.append(_case(inputs, EMPTY, _arrays(inputs, EMPTY)))
+        for layer in SPOILED:
+            arrays = _arrays(inputs, layer)
+            for name, array in arrays._asdict().items():
+                # Special values, then a wrong rank.
+                for changed in (*inputs.spoiled(array.shape), array[0]):
+                    cases.append(_case(inputs, layer, arrays._replace(**{name: changed})))
+            cases.append(_case(inputs, layer, arrays._replace(weights=arrays.weights[:, :, 1:])))
+        return cases
+
+    return [checked(layer) for layer in TIMED], others
+
+
+def _whole_numbers_are_exact(inputs: Inputs) -> Claims:
+    for layer in ODD[::3]:
+        arrays = Arrays(*map(np.round, _arrays(inputs, layer)))
+        yield _case(inputs, layer, arrays), _in_float64(inputs.op, layer, arrays).__eq__
+
+
+FAMILIES = {
+    "depthwise_convolution": _cases,
+    "depthwise_input_gradient": _cases,
+    "depthwise_filter_gradient": _cases,
+}
+PROPERTIES = {"whole_numbers_are_exact": _whole_numbers_are_exact}

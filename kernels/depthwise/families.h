@@ -1,0 +1,10 @@
+// Depthwise convolution and its gradients. The loops are in depthwise.h.
+#pragma once
+
+#include "runtime/family.h"
+
+namespace tfbuild {
+
+extern const Family<NoLoop> depthwise_convolution, depthwise_input_gradient, depthwise_filter_gradient;
+
+}  // namespace tfbuild
