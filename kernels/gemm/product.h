@@ -1,0 +1,74 @@
+// A matrix product of any size: split into blocks that fit in the cache, and those over threads.
+//
+// The left operand is asked for one block at a time, so a convolution can gather its patches there and never
+// builds the whole matrix of them. One thread computes a block of the result whole and applies the epilogue to it.
+// Where the result is small and the sums are long, as in a weight gradient, the terms are split into groups too.
+// The groups depend on the shapes alone, so the result is the same with any number of threads.
+#pragma once
+
+#include "gemm/block.h"
+#include "gemm/epilogue.h"
+
+namespace tfbuild::gemm {
+
+class LeftOperand {
+ public:
+  virtual ~LeftOperand() = default;
+
+  // Whether blocks come with their rows next to each other, and their terms apart.
+  virtual bool IsTransposed() const = 0;
+
+  // A block, in place or copied to `scratch` with a ScratchStride.
+  virtual Matrix Block(Range rows, Range terms, float* scratch) const = 0;
+};
+
+class LeftMatrix final : public LeftOperand {
+ public:
+  explicit LeftMatrix(Matrix matrix) : matrix_(matrix) {}
+
+  bool IsTransposed() const override { return matrix_.column_stride != 1; }
+  Matrix Block(Range rows, Range terms, float* scratch) const override;
+
+ private:
+  const Matrix matrix_;
+};
+
+struct RightOperand {
+  Matrix matrix;
+  const float* packed = nullptr;  // All of it, as `PackAll` leaves it. Then `matrix` is not read.
+};
+
+struct Product {
+  const LeftOperand& left;
+  RightOperand right;
+  Destination result;
+  Epilogue epilogue;
+};
+
+// How products of one size are split.
+class Blocking {
+ public:
+  Blocking(Size size, bool left_is_transposed, bool right_is_packed, Index wanted_parts);
+
+  Index Parts() const { return row_blocks_ * column_blocks_; }
+  Index ScratchFloats() const { return LeftFloats() + RightFloats() + SumFloats(); }
+
+  // Computes one block of the result from the given terms. False if a sum is not finite.
+  bool Multiply(const Product& product, Index part, Range terms, float* scratch) const;
+
+ private:
+  Index LeftFloats() const;
+  Index RightFloats() const { return PackedFloats(block_.depth, block_.columns); }
+  Index SumFloats() const { return block_.rows * ScratchStride(block_.columns); }
+
+  Size size_, block_;
+  Index row_blocks_, column_blocks_;
+};
+
+// Packs into PackedFloats(depth, columns) values.
+bool PackAll(Matrix right, Index depth, Index columns, float* packed, Workers& workers);
+
+// False if there is too little memory or a sum is not finite. The result is then of no use.
+bool Multiply(const Product& product, Size size, Workers& workers);
+
+}  // namespace tfbuild::gemm

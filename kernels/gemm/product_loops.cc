@@ -1,0 +1,176 @@
+#include "gemm/product.h"
+
+#include <algorithm>
+
+#include "gemm/finish.h"
+#include "gemm/parts.h"
+
+namespace tfbuild::gemm {
+namespace {
+
+using simd::DivideUp;
+using simd::kLanes;
+
+// A block of each operand and one of the result fit in an L2 cache of 512 KiB together.
+constexpr Size kBlockIfPacked = {96, 512, kDepthBlock};
+// Where each block of the right operand is packed as it comes, more rows share that work.
+constexpr Size kBlockIfUnpacked = {192, 192, kDepthBlock};
+constexpr Index kFewestRows = 8 * kTileRows;
+// Up to here, a panel is used too few times for its copy to pay.
+constexpr Index kMostRowsInPlace = 2 * kTileRows;
+
+Index TermGroups(Size size) {
+  constexpr Index kEnoughParts = 32, kFewestTerms = 1024;
+  const Index blocks = DivideUp(size.rows, kBlockIfUnpacked.rows) * DivideUp(size.columns, kBlockIfUnpacked.columns);
+  return std::max<Index>(1, std::min(kEnoughParts / blocks, size.depth / kFewestTerms));
+}
+
+bool FinishBlock(const Product& product, Sums sums, Range rows, Range columns) {
+  const Destination result = product.result;
+  const Epilogue epilogue = product.epilogue;
+  const bool is_even = result.IsEvenlySpaced();
+  simd::FiniteCheck check;
+  for (Index row = 0; row < rows.count; ++row) {
+    const Index position = is_even ? (rows.first + row) * result.pixel_stride : result.Position(rows.first + row);
+    FinishRow(epilogue, sums.data + row * sums.row_stride, columns.first, columns.count, result.data,
+              position + columns.first, check);
+  }
+  return check.Passed();
+}
+
+// Each group of terms gives a whole result of its own, and those are added in order.
+bool MultiplyInGroups(const Product& product, Size size, Index groups, int threads, Workers& workers) {
+  const Index stride = simd::RoundUp(size.columns, kLanes), group_floats = size.rows * stride;
+  const Index group_depth = DivideUp(size.depth, groups);
+  float* const partial = ScratchFloats(workers, groups * group_floats);
+  if (!partial) return false;
+  const Blocking blocking({size.rows, size.columns, size.depth}, product.left.IsTransposed(), false,
+                          DivideUp(PartsFor(threads), groups));
+  Team team(workers, threads, blocking.ScratchFloats());
+
+  const auto multiply = [&](Index part, float* scratch) {
+    const Index group = part / blocking.Parts(), first = group * group_depth;
+    const Destination result = Destination::Rows(partial + group * group_floats, size.rows, stride);
+    return blocking.Multiply({product.left, product.right, result, {}}, part % blocking.Parts(),
+                             {first, std::min(group_depth, size.depth - first)}, scratch);
+  };
+  const Index row_block = DivideUp(size.rows, PartsFor(threads));
+  const auto add_groups = [&](Index part, float*) {
+    const Range rows = {part * row_block, std::min(row_block, size.rows - part * row_block)};
+    for (Index row = rows.first; row < rows.first + rows.count; ++row) {
+      float* const total = partial + row * stride;
+      for (Index group = 1; group < groups; ++group) {
+        const float* const sums = total + group * group_floats;
+        for (Index column = 0; column < size.columns; ++column) total[column] += sums[column];
+      }
+    }
+    return FinishBlock(product, {partial + rows.first * stride, stride}, rows, {0, size.columns});
+  };
+  return team.Run(groups * blocking.Parts(), multiply) && team.Run(DivideUp(size.rows, row_block), add_groups);
+}
+
+}  // namespace
+
+Matrix LeftMatrix::Block(Range rows, Range terms, float* scratch) const {
+  const Matrix block = matrix_.From(rows.first, terms.first);
+  // Terms that lie far apart would compete for a few cache sets.
+  constexpr Index kNear = 64;
+  if (block.column_stride <= kNear) return block;
+  const Index stride = ScratchStride(rows.count);
+  for (Index term = 0; term < terms.count; ++term) {
+    CopyToScratch(block.From(0, term).data, rows.count, scratch + term * stride);
+  }
+  return {scratch, 1, stride};
+}
+
+Blocking::Blocking(Size size, bool left_is_transposed, bool right_is_packed, Index wanted_parts) : size_(size) {
+  const Size most = right_is_packed ? kBlockIfPacked : kBlockIfUnpacked;
+  block_ = {EvenBlock(size.rows, most.rows, kTileRows), EvenBlock(size.columns, most.columns, kPanelWidth),
+            EvenBlock(size.depth, left_is_transposed ? kTransposedDepthBlock : most.depth, 4)};
+  for (;;) {
+    row_blocks_ = DivideUp(size.rows, block_.rows);
+    column_blocks_ = DivideUp(size.columns, block_.columns);
+    const bool can_split_rows = block_.rows >= 2 * kFewestRows, can_split_columns = block_.columns > kPanelWidth;
+    if (Parts() >= wanted_parts || (!can_split_rows && !can_split_columns)) break;
+    // Square blocks read the least memory for their arithmetic.
+    if (can_split_rows && (block_.rows >= block_.columns || !can_split_columns)) {
+      block_.rows = EvenBlock(size.rows, block_.rows / 2, kTileRows);
+    } else {
+      block_.columns = EvenBlock(size.columns, block_.columns / 2, kPanelWidth);
+    }
+  }
+}
+
+Index Blocking::LeftFloats() const {
+  // A gathered row may be written a register past its end.
+  const Index slack = ScratchStride(kLanes);
+  return slack + std::max(block_.rows * ScratchStride(block_.depth), block_.depth * ScratchStride(block_.rows));
+}
+
+bool Blocking::Multiply(const Product& product, Index part, Range terms, float* scratch) const {
+  const Index first_row = part / column_blocks_ * block_.rows, first_column = part % column_blocks_ * block_.columns;
+  const Range rows = {first_row, std::min(block_.rows, size_.rows - first_row)};
+  const Range columns = {first_column, std::min(block_.columns, size_.columns - first_column)};
+  float* const left_scratch = scratch;
+  float* const right_scratch = left_scratch + LeftFloats();
+
+  const bool fills_registers = columns.count % kLanes == 0;
+  Sums sums = {right_scratch + RightFloats(), ScratchStride(block_.columns)};
+  if (fills_registers && product.result.IsEvenlySpaced()) {
+    sums = {product.result.data + rows.first * product.result.pixel_stride + columns.first,
+            product.result.pixel_stride};
+  }
+
+  const Index end = terms.first + terms.count;
+  for (Index term = terms.first; term < end; term += block_.depth) {
+    const Index depth = std::min(block_.depth, end - term);
+    Panels right = Panels::Packed(right_scratch, depth);
+    const float* upcoming = nullptr;
+    if (product.right.packed) {
+      const Panels all = Panels::Packed(product.right.packed, size_.depth);
+      right = all.From(term, columns.first);
+      upcoming = all.From(term + depth < end ? term + depth : 0, columns.first).data;
+    } else if (const Matrix block = product.right.matrix.From(term, columns.first);
+               rows.count <= kMostRowsInPlace && fills_registers && block.column_stride == 1) {
+      right = Panels::InPlace(block.data, block.row_stride);
+    } else {
+      Pack(block, depth, columns.count, right_scratch, right.panel_stride);
+    }
+    MultiplyBlock(product.left.Block(rows, {term, depth}, left_scratch), right, sums,
+                  {rows.count, columns.count, depth}, term == terms.first ? Write::kReplace : Write::kAdd, upcoming);
+  }
+  return FinishBlock(product, sums, rows, columns);
+}
+
+bool PackAll(Matrix right, Index depth, Index columns, float* packed, Workers& workers) {
+  constexpr Index kRows = 128, kColumns = 256;
+  constexpr double kCyclesPerValue = 0.5;
+  const Index column_blocks = DivideUp(columns, kColumns);
+  Team team(workers, ThreadsWorthWaking(workers, kCyclesPerValue * depth * columns), 0);
+  return team.Run(DivideUp(depth, kRows) * column_blocks, [&](Index part, float*) {
+    const Index row = part / column_blocks * kRows, column = part % column_blocks * kColumns;
+    Pack(right.From(row, column), std::min(kRows, depth - row), std::min(kColumns, columns - column),
+         packed + column * depth + row * kPanelWidth, depth * kPanelWidth);
+    return true;
+  });
+}
+
+bool Multiply(const Product& product, Size size, Workers& workers) {
+  // With few rows, reading the right operand takes longer than the arithmetic.
+  const int threads = ThreadsWorthWaking(workers, CyclesOfProduct(size.rows + kTileRows, size.columns, size.depth));
+  if (const Index groups = TermGroups(size); groups > 1) {
+    return MultiplyInGroups(product, size, groups, threads, workers);
+  }
+  RightOperand right = product.right;
+  if (!right.packed && size.rows > 2 * kBlockIfUnpacked.rows && !product.left.IsTransposed()) {
+    float* const packed = ScratchFloats(workers, PackedFloats(size.depth, size.columns));
+    if (!packed || !PackAll(right.matrix, size.depth, size.columns, packed, workers)) return false;
+    right.packed = packed;
+  }
+  const Blocking blocking(size, product.left.IsTransposed(), right.packed != nullptr, PartsFor(threads));
+  return Team(workers, threads, blocking.ScratchFloats()).Run(blocking.Parts(), [&](Index part, float* scratch) {
+    return blocking.Multiply({product.left, right, product.result, product.epilogue}, part, {0, size.depth}, scratch);
+  });
+}
+
+}  // namespace tfbuild::gemm
