@@ -1,8 +1,8 @@
-#include "gemm/block.h"
-
 #include <algorithm>
 #include <array>
 #include <utility>
+
+#include "gemm/block.h"
 
 namespace tfbuild::gemm {
 namespace {

@@ -1,9 +1,8 @@
-#include "gemm/product.h"
-
 #include <algorithm>
 
 #include "gemm/finish.h"
 #include "gemm/parts.h"
+#include "gemm/product.h"
 
 namespace tfbuild::gemm {
 namespace {
