@@ -1,0 +1,120 @@
+#include <algorithm>
+
+#include "convolution/convolution.h"
+#include "convolution/direct.h"
+#include "convolution/method.h"
+#include "gemm/parts.h"
+#include "gemm/product.h"
+
+namespace tfbuild::convolution {
+namespace {
+
+bool Correlate(const Correlation& job, Winograd winograd, FilterStore* store, Workers& workers) {
+  const std::optional<winograd::Method> method = ChooseForCorrelation(job.shape, job.filter, winograd);
+  const Index floats = method ? winograd::PreparedFloats(job.shape, *method) : direct::PreparedFloats(job.shape);
+  const auto prepare = [&](float* prepared) {
+    return method ? winograd::PrepareFilter(job.shape, *method, job.filter, prepared, workers)
+                  : direct::PrepareFilter(job.shape, job.filter, prepared, workers);
+  };
+  const Index layout = method ? method->y.outputs * winograd::kMostPoints + method->x.outputs : 0;
+  const float* prepared = store ? store->Find(layout, floats, prepare) : nullptr;
+  if (!prepared) {
+    float* const scratch = gemm::ScratchFloats(workers, floats);
+    if (!scratch || !prepare(scratch)) return false;
+    prepared = scratch;
+  }
+  return method ? winograd::Correlate(job, *method, prepared, workers) : direct::Correlate(job, prepared, workers);
+}
+
+// The input pixels along an axis that have one remainder by the stride. The same few taps reach all of them, so
+// their gradient is a convolution of the output gradient with stride 1, by those taps in reverse.
+struct Phase {
+  Axis axis;  // Without taps if none reaches these pixels.
+  Index first_tap, tap_step;
+};
+
+Phase PhaseOf(const Axis& forward, Index remainder) {
+  Phase phase = {{forward.output, simd::DivideUp(forward.input - remainder, forward.stride), 0, 1, 1, 0}, 0, 0};
+  for (Index tap = forward.taps - 1; tap >= 0; --tap) {
+    const Index offset = remainder + forward.padding - tap * forward.dilation;
+    if (offset % forward.stride != 0) continue;
+    if (phase.axis.taps == 0) {
+      phase.first_tap = tap;
+      phase.axis.padding = -offset / forward.stride;
+    } else if (phase.axis.taps == 1) {
+      phase.tap_step = tap - phase.first_tap;
+      phase.axis.dilation = offset / forward.stride + phase.axis.padding;
+    }
+    ++phase.axis.taps;
+  }
+  return phase;
+}
+
+bool FillWithZeros(const gemm::Destination& pixels, Index batch, Index channels, Workers& workers) {
+  constexpr double kCyclesPerValue = 0.5;
+  const Index lines = batch * pixels.height;
+  const int threads = gemm::ThreadsWorthWaking(workers, kCyclesPerValue * lines * pixels.width * channels);
+  return gemm::Team(workers, threads, 0).Run(lines, [&](Index line, float*) {
+    for (Index x = 0; x < pixels.width; ++x) {
+      std::fill_n(pixels.data + pixels.Position(line / pixels.height, line % pixels.height, x), channels, 0.0f);
+    }
+    return true;
+  });
+}
+
+}  // namespace
+
+bool Forward(const Shape& shape, const float* input, const float* filter, float* output, const Epilogue& epilogue,
+             Winograd winograd, FilterStore* store, Workers& workers) {
+  const Index channels = shape.out_channels, tap_floats = shape.in_channels * channels;
+  const Filter taps = {{filter, channels, 1}, shape.x.taps * tap_floats, tap_floats};
+  const Index line = shape.x.output * channels;
+  const gemm::Destination pixels = {output, shape.y.output, shape.x.output, channels, line, shape.y.output * line};
+  return Correlate({shape, input, taps, pixels, epilogue}, winograd, store, workers);
+}
+
+bool InputGradient(const Shape& shape, const float* output_gradient, const float* filter, float* input_gradient,
+                   Winograd winograd, Workers& workers) {
+  const Index channels = shape.in_channels, line = shape.x.input * channels;
+  const Index tap_floats = channels * shape.out_channels, tap_row_floats = shape.x.taps * tap_floats;
+  for (Index top = 0; top < std::min(shape.y.stride, shape.y.input); ++top) {
+    for (Index left = 0; left < std::min(shape.x.stride, shape.x.input); ++left) {
+      const Phase y = PhaseOf(shape.y, top), x = PhaseOf(shape.x, left);
+      const gemm::Destination pixels = {input_gradient + top * line + left * channels,
+                                        y.axis.output,
+                                        x.axis.output,
+                                        shape.x.stride * channels,
+                                        shape.y.stride * line,
+                                        shape.y.input * line};
+      if (y.axis.taps == 0 || x.axis.taps == 0) {
+        if (!FillWithZeros(pixels, shape.batch, channels, workers)) return false;
+        continue;
+      }
+      const gemm::Matrix first_tap = {filter + y.first_tap * tap_row_floats + x.first_tap * tap_floats, 1,
+                                      shape.out_channels};
+      const Filter taps = {first_tap, y.tap_step * tap_row_floats, x.tap_step * tap_floats};
+      const Shape reversed = {shape.batch, shape.out_channels, channels, y.axis, x.axis};
+      if (!Correlate({reversed, output_gradient, taps, pixels, {}}, winograd, nullptr, workers)) return false;
+    }
+  }
+  return true;
+}
+
+bool FilterGradient(const Shape& shape, const float* input, const float* output_gradient, float* filter_gradient,
+                    Winograd winograd, Workers& workers) {
+  if (const auto method = ChooseForFilterGradient(shape, input, output_gradient, winograd)) {
+    return winograd::FilterGradient(shape, *method, input, output_gradient, filter_gradient, workers);
+  }
+  return direct::FilterGradient(shape, input, output_gradient, filter_gradient, workers);
+}
+
+bool BiasGradient(const Shape& shape, const float* output_gradient, float* bias_gradient, Workers& workers) {
+  const float one = 1;
+  const gemm::LeftMatrix ones({&one, 0, 0});
+  const Index channels = shape.out_channels;
+  return gemm::Multiply(
+      {ones, {{output_gradient, channels, 1}}, gemm::Destination::Rows(bias_gradient, 1, channels), {}},
+      {1, channels, OutputPixels(shape)}, workers);
+}
+
+}  // namespace tfbuild::convolution

@@ -1,0 +1,12 @@
+// Conv2D and its gradients, in float32 and NHWC.
+#pragma once
+
+#include "runtime/family.h"
+
+namespace tfbuild {
+
+extern const Family<NoLoop> convolution_forward;
+extern const Family<NoLoop> convolution_input_gradient;
+extern const Family<NoLoop> convolution_filter_gradient;
+
+}  // namespace tfbuild

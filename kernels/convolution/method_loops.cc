@@ -1,0 +1,133 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "convolution/method.h"
+#include "gemm/parts.h"
+
+namespace tfbuild::convolution {
+namespace {
+
+using winograd::Algorithm;
+using winograd::Method;
+
+// A plain sum of up to 256 terms is off by some 3 epsilons of the largest output. With this growth, that stays well
+// inside the promised 128.
+constexpr double kMostErrorGrowth = 20;
+
+// Cycles for one register of values. They hold on x86 CPUs of the last ten years to within a factor of two, and
+// the choice is close only where it matters little.
+constexpr double kBytesPerRegister = sizeof(simd::Floats);
+constexpr double kFilterCycles = kBytesPerRegister / 5;  // Read from main memory, or prepared anew.
+constexpr double kGatherCycles = 1 + kBytesPerRegister / 32;
+constexpr double kPointCycles = 1 + kBytesPerRegister / 16;  // Written to the L2 or L3 cache and read back.
+constexpr double kTransformCyclesPerAxis = 1.5;
+
+double Registers(Index channels) { return simd::DivideUp(channels, simd::kLanes); }
+
+double DirectCycles(const Shape& shape) {
+  const double pixels = OutputPixels(shape), patch = Taps(shape) * shape.in_channels;
+  return gemm::CyclesOfProduct(pixels, shape.out_channels, patch) + pixels * patch / simd::kLanes * kGatherCycles +
+         patch * Registers(shape.out_channels) * kFilterCycles;
+}
+
+double WinogradCycles(const Shape& shape, const Method& method) {
+  const double tiles = winograd::Tiles(shape, method);
+  const int axes = shape.y.taps > 1 && shape.x.taps > 1 ? 2 : 1;
+  const double transforms = tiles * (Registers(shape.in_channels) + Registers(shape.out_channels)) *
+                            (kPointCycles + axes * kTransformCyclesPerAxis);
+  const double filter = shape.in_channels * Registers(shape.out_channels) * kFilterCycles;
+  return method.Points() * (gemm::CyclesOfProduct(tiles, shape.out_channels, shape.in_channels) + transforms + filter);
+}
+
+bool IsContiguous(const Axis& axis) { return axis.stride == 1 && (axis.dilation == 1 || axis.taps == 1); }
+
+enum class Result { kOutputs, kTaps };
+
+double ErrorGrowth(Algorithm algorithm, Result result) {
+  return winograd::ErrorGrowth(result == Result::kOutputs ? algorithm : Algorithm{algorithm.taps, algorithm.outputs});
+}
+
+std::optional<Method> Cheapest(const Shape& shape, Result result, Winograd winograd) {
+  if (winograd == Winograd::kOff || Taps(shape) == 1 || !IsContiguous(shape.y) || !IsContiguous(shape.x)) return {};
+  // Winograd's algorithm must promise a clear gain to be worth its larger error.
+  constexpr double kWorthwhile = 0.85;
+  double fewest =
+      winograd == Winograd::kWherePossible ? std::numeric_limits<double>::max() : kWorthwhile * DirectCycles(shape);
+  std::optional<Method> best;
+  for (Algorithm y = {1, shape.y.taps}; y.Points() <= winograd::kMostPoints; ++y.outputs) {
+    if (!winograd::Exists(y)) continue;
+    for (Algorithm x = {1, shape.x.taps}; x.Points() <= winograd::kMostPoints; ++x.outputs) {
+      if (!winograd::Exists(x) || ErrorGrowth(y, result) * ErrorGrowth(x, result) > kMostErrorGrowth) continue;
+      if (const double cycles = WinogradCycles(shape, {y, x}); cycles < fewest) {
+        fewest = cycles;
+        best = Method{y, x};
+      }
+    }
+  }
+  return best;
+}
+
+// Whole numbers, and fractions such as a binomial filter has. Sums of their products are exact if done directly.
+bool IsRound(float value) { return std::trunc(value * 256) == value * 256; }
+
+// Whether programs may rely on more than the rough value of an output channel: on exact counts and sums from round
+// weights, or on the sign that weights of one sign give. Learned weights rule both out after a few values.
+bool HasExactChannel(const Shape& shape, const Filter& filter) {
+  const auto is_exact = [&](Index channel) {
+    bool round = true, positive = false, negative = false;
+    for (Index y = 0; y < shape.y.taps; ++y) {
+      for (Index x = 0; x < shape.x.taps; ++x) {
+        for (Index row = 0; row < shape.in_channels; ++row) {
+          const float weight = *filter.Tap(y, x).From(row, channel).data;
+          round = round && IsRound(weight);
+          positive = positive || weight > 0;
+          negative = negative || weight < 0;
+          if (!round && positive && negative) return false;
+        }
+      }
+    }
+    return positive || negative;  // A channel of zeros gives zeros by any method.
+  };
+  for (Index channel = 0; channel < shape.out_channels; ++channel) {
+    if (is_exact(channel)) return true;
+  }
+  return false;
+}
+
+// A tap of zeros hides a pixel from the output, as in an autoregressive model. A tile's rounding would reveal it.
+bool HasMaskedTap(const Shape& shape, const Filter& filter) {
+  const auto is_zero = [&](gemm::Matrix tap) {
+    for (Index row = 0; row < shape.in_channels; ++row) {
+      for (Index column = 0; column < shape.out_channels; ++column) {
+        if (*tap.From(row, column).data != 0) return false;
+      }
+    }
+    return true;
+  };
+  for (Index tap = 0; tap < Taps(shape); ++tap) {
+    if (is_zero(filter.Tap(tap / shape.x.taps, tap % shape.x.taps))) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::optional<Method> ChooseForCorrelation(const Shape& shape, const Filter& filter, Winograd winograd) {
+  const std::optional<Method> method = Cheapest(shape, Result::kOutputs, winograd);
+  if (method && (HasExactChannel(shape, filter) || HasMaskedTap(shape, filter))) return {};
+  return method;
+}
+
+std::optional<Method> ChooseForFilterGradient(const Shape& shape, const float* input, const float* output_gradient,
+                                              Winograd winograd) {
+  const std::optional<Method> method = Cheapest(shape, Result::kTaps, winograd);
+  const Index inputs = shape.batch * shape.y.input * shape.x.input * shape.in_channels;
+  if (method && std::all_of(output_gradient, output_gradient + OutputPixels(shape) * shape.out_channels, IsRound) &&
+      std::all_of(input, input + inputs, IsRound)) {
+    return {};
+  }
+  return method;
+}
+
+}  // namespace tfbuild::convolution

@@ -1,0 +1,80 @@
+#include <algorithm>
+
+#include "convolution/tiles.h"
+#include "gemm/finish.h"
+
+namespace tfbuild::convolution::winograd {
+namespace {
+
+// For a tile that cannot be read in place, as it reaches past the image or its channels do not fill a register.
+InputTile CopyTile(const Images& images, Tiling::Corner corner, Index height, Index width, gemm::Range channels,
+                   float* copy) {
+  for (Index row = 0; row < height; ++row) {
+    for (Index column = 0; column < width; ++column) {
+      const Index y = corner.y + row, x = corner.x + column;
+      float* const to = copy + (row * width + column) * kChannelBlock;
+      if (y >= 0 && y < images.height && x >= 0 && x < images.width) {
+        const Index pixel = (corner.image * images.height + y) * images.width + x;
+        gemm::CopyToScratch(images.data + pixel * images.channels + channels.first, channels.count, to);
+      } else {
+        gemm::ZeroScratch(channels.count, to);
+      }
+    }
+  }
+  return {copy, width * kChannelBlock, kChannelBlock};
+}
+
+}  // namespace
+
+void ReadTiles(const Images& images, const Tiling& tiling, gemm::Range tiles, const Transform& transform,
+               const PointMatrices& points, Index first_row, float* scratch) {
+  const Index height = transform.InputHeight(), width = transform.InputWidth();
+  for (Index tile = 0; tile < tiles.count; ++tile) {
+    Tiling::Corner corner = tiling.CornerOf(tiles.first + tile);
+    corner.y -= images.top_padding;
+    corner.x -= images.left_padding;
+    const bool is_inside =
+        corner.y >= 0 && corner.y + height <= images.height && corner.x >= 0 && corner.x + width <= images.width;
+    for (Index channel = 0; channel < images.channels; channel += kChannelBlock) {
+      const Index count = std::min(kChannelBlock, images.channels - channel);
+      InputTile in;
+      if (is_inside && count % simd::kLanes == 0) {
+        const Index pixel = (corner.image * images.height + corner.y) * images.width + corner.x;
+        in = {images.data + pixel * images.channels + channel, images.width * images.channels, images.channels};
+      } else {
+        in = CopyTile(images, corner, height, width, {channel, count}, scratch + kTileFloats);
+      }
+      const OutputTile out = {points.At(0, first_row + tile) + channel, transform.OutputWidth() * points.point_stride,
+                              points.point_stride};
+      transform.Apply(in, out, count, scratch);
+    }
+  }
+}
+
+bool WriteTiles(const PointMatrices& points, Index first_row, const Transform& transform, const Tiling& tiling,
+                gemm::Range tiles, const FinishedImages& images, float* scratch) {
+  const gemm::Destination pixels = images.pixels;
+  const Epilogue epilogue = images.epilogue;
+  const OutputTile sums = {scratch + kTileFloats, tiling.tile_width * kChannelBlock, kChannelBlock};
+  simd::FiniteCheck check;
+  for (Index tile = 0; tile < tiles.count; ++tile) {
+    const Tiling::Corner corner = tiling.CornerOf(tiles.first + tile);
+    const Index height = std::min(tiling.tile_height, pixels.height - corner.y);
+    const Index width = std::min(tiling.tile_width, pixels.width - corner.x);
+    for (Index channel = 0; channel < images.channels; channel += kChannelBlock) {
+      const Index count = std::min(kChannelBlock, images.channels - channel);
+      const InputTile in = {points.At(0, first_row + tile) + channel, transform.InputWidth() * points.point_stride,
+                            points.point_stride};
+      transform.Apply(in, sums, count, scratch);
+      for (Index y = 0; y < height; ++y) {
+        for (Index x = 0; x < width; ++x) {
+          FinishRow(epilogue, sums.data + y * sums.y_stride + x * sums.x_stride, channel, count, pixels.data,
+                    pixels.Position(corner.image, corner.y + y, corner.x + x) + channel, check);
+        }
+      }
+    }
+  }
+  return check.Passed();
+}
+
+}  // namespace tfbuild::convolution::winograd

@@ -1,0 +1,79 @@
+// The transforms of Winograd's minimal filtering (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks").
+//
+// Along one axis, F(m, r) gives m outputs of a filter with r taps from n = m + r - 1 multiplications:
+//
+//     outputs = Collect(Evaluate(taps) * Spread(inputs))
+//
+// Evaluate takes its values for the coefficients of a polynomial, and evaluates that at n points. Collect is its
+// transpose, and Spread is the transpose of interpolation. Taps and outputs can swap roles, so the same three steps
+// give the filter gradient: Collect(Evaluate(output gradients) * Spread(inputs)).
+//
+// A tile is transformed along its columns and then its rows. Each step works on whole registers of channels.
+#pragma once
+
+#include "gemm/simd.h"
+
+namespace tfbuild::convolution::winograd {
+
+// F(outputs, taps) along one axis. F(1, 1) leaves the axis as it is.
+struct Algorithm {
+  Index outputs, taps;
+
+  Index Points() const { return outputs + taps - 1; }
+};
+
+constexpr Index kMostPoints = 10;
+
+bool Exists(Algorithm algorithm);
+
+// The factor by which it magnifies rounding errors, against the plain sum, in the output where that is worst.
+double ErrorGrowth(Algorithm algorithm);
+
+// A tile's values. The channels of each are next to each other, and can be read and written in whole registers.
+template <class Float>
+struct TileView {
+  Float* data;
+  Index y_stride, x_stride;
+};
+using InputTile = TileView<const float>;
+using OutputTile = TileView<float>;
+
+// Channels are transformed this many at a time, so that a half-transformed tile stays in the L1 cache.
+constexpr Index kChannelBlock = 64;
+constexpr Index kTileFloats = kMostPoints * kMostPoints * kChannelBlock;
+
+class Transform {
+ public:
+  // One axis of a transform: `lines` times, from `in` values to `out` values.
+  struct Step {
+    using Loop = void (*)(const float* in, Index in_stride, Index in_line, float* out, Index out_stride, Index out_line,
+                          Index lines, Index channels);
+    Loop loop;  // Null where the axis stays as it is.
+    Index in, out;
+  };
+
+  static Transform Spread(Index points_y, Index points_x);
+  static Transform Evaluate(Index values_y, Index values_x, Index points_y, Index points_x);
+  static Transform Collect(Index points_y, Index points_x, Index values_y, Index values_x);
+
+  Index InputHeight() const { return y_.in; }
+  Index InputWidth() const { return x_.in; }
+  Index OutputWidth() const { return x_.out; }
+
+  // For at most kChannelBlock channels. `scratch` holds kTileFloats.
+  void Apply(InputTile in, OutputTile out, Index channels, float* scratch) const {
+    if (!y_.loop) return x_.loop(in.data, in.x_stride, 0, out.data, out.x_stride, 0, 1, channels);
+    if (!x_.loop) return y_.loop(in.data, in.y_stride, 0, out.data, out.y_stride, 0, 1, channels);
+    // An odd number of cache lines, so that a column does not crowd into a few cache sets.
+    const Index row_stride = x_.in * kChannelBlock + (x_.in < kMostPoints ? 16 : 0);
+    y_.loop(in.data, in.y_stride, in.x_stride, scratch, row_stride, kChannelBlock, x_.in, channels);
+    x_.loop(scratch, kChannelBlock, row_stride, out.data, out.x_stride, out.y_stride, y_.out, channels);
+  }
+
+ private:
+  Transform(Step y, Step x) : y_(y), x_(x) {}
+
+  Step y_, x_;
+};
+
+}  // namespace tfbuild::convolution::winograd

@@ -1,0 +1,30 @@
+// Convolution with stride 1 by Winograd's algorithm, which needs under half the multiplications.
+//
+// The output is cut into tiles. Each tile's input is transformed to a grid of points (transforms.h), as is the filter.
+// At each point, one matrix product then sums over the input channels for all tiles, and the sums are transformed back.
+#pragma once
+
+#include "convolution/correlation.h"
+#include "convolution/transforms.h"
+
+namespace tfbuild::convolution::winograd {
+
+struct Method {
+  Algorithm y, x;
+
+  Index Points() const { return y.Points() * x.Points(); }
+};
+
+inline Index Tiles(const Shape& shape, const Method& method) {
+  return shape.batch * simd::DivideUp(shape.y.output, method.y.outputs) *
+         simd::DivideUp(shape.x.output, method.x.outputs);
+}
+
+Index PreparedFloats(const Shape& shape, const Method& method);
+bool PrepareFilter(const Shape& shape, const Method& method, const Filter& filter, float* prepared, Workers& workers);
+bool Correlate(const Correlation& job, const Method& method, const float* prepared, Workers& workers);
+
+bool FilterGradient(const Shape& shape, const Method& method, const float* input, const float* output_gradient,
+                    float* filter_gradient, Workers& workers);
+
+}  // namespace tfbuild::convolution::winograd

@@ -1,0 +1,166 @@
+#include <algorithm>
+
+#include "convolution/tiles.h"
+#include "convolution/winograd.h"
+#include "gemm/parts.h"
+
+namespace tfbuild::convolution::winograd {
+namespace {
+
+using gemm::kPanelWidth;
+using gemm::Range;
+using simd::DivideUp;
+
+Index FilterStride(const Shape& shape) {
+  return gemm::ScratchStride(gemm::PackedFloats(shape.in_channels, shape.out_channels));
+}
+
+// The three stages of a convolution, for a group of tiles whose points are held in `memory`.
+class Stages {
+ public:
+  Stages(const Correlation& job, const Method& method, const float* filter, Index rows, float* memory)
+      : job_(job),
+        filter_(filter),
+        tiling_(Tiling::OfOutput(job.shape, method)),
+        spread_(Transform::Spread(method.y.Points(), method.x.Points())),
+        collect_(Transform::Collect(method.y.Points(), method.x.Points(), method.y.outputs, method.x.outputs)),
+        inputs_(memory, rows, job.shape.in_channels),
+        sums_(inputs_.At(method.Points()), rows, job.shape.out_channels) {}
+
+  static Index Floats(const Shape& shape, const Method& method, Index rows) {
+    return PointMatrices::Floats(method.Points(), rows, shape.in_channels) +
+           PointMatrices::Floats(method.Points(), rows, shape.out_channels);
+  }
+
+  void Read(Range tiles, Index first_row, float* scratch) const {
+    ReadTiles(Images::Input(job_.shape, job_.input), tiling_, tiles, spread_, inputs_, first_row, scratch);
+  }
+
+  void Multiply(Index point, Index rows, Range columns) const {
+    const Index depth = job_.shape.in_channels, depth_block = gemm::EvenBlock(depth, gemm::kDepthBlock, 4);
+    const gemm::Matrix left = {inputs_.At(point), inputs_.row_stride, 1};
+    const float* const filter = filter_ + point * FilterStride(job_.shape);
+    const gemm::Panels right = gemm::Panels::Packed(filter, depth).From(0, columns.first);
+    for (Index term = 0; term < depth; term += depth_block) {
+      const Index terms = std::min(depth_block, depth - term);
+      const float* const upcoming =
+          term + terms < depth ? right.From(term + terms, 0).data : filter + FilterStride(job_.shape);
+      gemm::MultiplyBlock(left.From(0, term), right.From(term, 0), {sums_.At(point) + columns.first, sums_.row_stride},
+                          {rows, columns.count, terms}, term == 0 ? gemm::Write::kReplace : gemm::Write::kAdd,
+                          upcoming);
+    }
+  }
+
+  bool Write(Range tiles, Index first_row, float* scratch) const {
+    return WriteTiles(sums_, first_row, collect_, tiling_, tiles, {job_.output, job_.shape.out_channels, job_.epilogue},
+                      scratch);
+  }
+
+ private:
+  const Correlation& job_;
+  const float* const filter_;
+  const Tiling tiling_;
+  const Transform spread_, collect_;
+  const PointMatrices inputs_, sums_;
+};
+
+// Each thread takes a group of tiles through all stages, so their points never leave its cache.
+bool CorrelateApart(const Correlation& job, const Method& method, const float* filter, Index group, int threads,
+                    Workers& workers) {
+  const Index tiles = Tiles(job.shape, method);
+  gemm::Team team(workers, threads, kTileScratchFloats + Stages::Floats(job.shape, method, group));
+  return team.Run(DivideUp(tiles, group), [&](Index part, float* scratch) {
+    const Stages stages(job, method, filter, group, scratch + kTileScratchFloats);
+    const Range own = {part * group, std::min(group, tiles - part * group)};
+    stages.Read(own, 0, scratch);
+    for (Index point = 0; point < method.Points(); ++point) {
+      stages.Multiply(point, own.count, {0, job.shape.out_channels});
+    }
+    return stages.Write(own, 0, scratch);
+  });
+}
+
+// With too few tiles for that, all threads share each stage.
+bool CorrelateTogether(const Correlation& job, const Method& method, const float* filter, int threads,
+                       Workers& workers) {
+  const Index tiles = Tiles(job.shape, method), channels = job.shape.out_channels;
+  float* const memory = gemm::ScratchFloats(workers, Stages::Floats(job.shape, method, tiles));
+  if (!memory) return false;
+  const Stages stages(job, method, filter, tiles, memory);
+  const Index parts = gemm::PartsFor(threads), group = DivideUp(tiles, parts);
+  const Index column_block = simd::RoundUp(DivideUp(channels, DivideUp(parts, method.Points())), kPanelWidth);
+  const Index column_blocks = DivideUp(channels, column_block);
+  const auto own = [&](Index part) { return Range{part * group, std::min(group, tiles - part * group)}; };
+
+  const auto read = [&](Index part, float* scratch) {
+    stages.Read(own(part), part * group, scratch);
+    return true;
+  };
+  const auto multiply = [&](Index part, float*) {
+    const Index column = part % column_blocks * column_block;
+    stages.Multiply(part / column_blocks, tiles, {column, std::min(column_block, channels - column)});
+    return true;
+  };
+  const auto write = [&](Index part, float* scratch) { return stages.Write(own(part), part * group, scratch); };
+  gemm::Team team(workers, threads, kTileScratchFloats);
+  return team.Run(DivideUp(tiles, group), read) && team.Run(method.Points() * column_blocks, multiply) &&
+         team.Run(DivideUp(tiles, group), write);
+}
+
+// A group's points should fit in the L2 cache. But every group reads the whole filter, so a large filter needs
+// large groups.
+Index TilesPerGroup(const Shape& shape, const Method& method) {
+  constexpr Index kCacheFloats = 64 << 10, kLargeFilterFloats = 1 << 20;
+  const Index fewest = (PreparedFloats(shape, method) > kLargeFilterFloats ? 12 : 4) * gemm::kTileRows;
+  const Index fitting = kCacheFloats / (method.Points() * (shape.in_channels + shape.out_channels));
+  return std::clamp(fitting, fewest, 16 * gemm::kTileRows) / gemm::kTileRows * gemm::kTileRows;
+}
+
+}  // namespace
+
+Index PreparedFloats(const Shape& shape, const Method& method) { return method.Points() * FilterStride(shape); }
+
+bool PrepareFilter(const Shape& shape, const Method& method, const Filter& filter, float* prepared, Workers& workers) {
+  // A piece of a panel is packed for each tap, and then transformed as if its values were a tile's channels.
+  constexpr Index kRows = 16, kPieceFloats = gemm::ScratchStride(kRows * kPanelWidth);
+  constexpr double kCyclesPerValue = 0.5;
+  const Transform evaluate = Transform::Evaluate(shape.y.taps, shape.x.taps, method.y.Points(), method.x.Points());
+  const Index point_stride = FilterStride(shape);
+  gemm::Team team(workers, gemm::ThreadsWorthWaking(workers, kCyclesPerValue * PreparedFloats(shape, method)),
+                  kTileFloats + Taps(shape) * kPieceFloats);
+  const Index panels = DivideUp(shape.out_channels, kPanelWidth);
+  // Parts follow the filter's order in memory.
+  const bool by_rows = filter.first_tap.column_stride == 1;
+  const Index pieces = DivideUp(shape.in_channels, kRows);
+  return team.Run(by_rows ? pieces : panels, [&](Index part, float* scratch) {
+    float* const taps = scratch + kTileFloats;
+    for (Index step = 0; step < (by_rows ? panels : pieces); ++step) {
+      const Index row = (by_rows ? part : step) * kRows, column = (by_rows ? step : part) * kPanelWidth;
+      const Index rows = std::min(kRows, shape.in_channels - row);
+      for (Index tap = 0; tap < Taps(shape); ++tap) {
+        gemm::Pack(filter.Tap(tap / shape.x.taps, tap % shape.x.taps).From(row, column), rows,
+                   std::min(kPanelWidth, shape.out_channels - column), taps + tap * kPieceFloats, 0);
+      }
+      float* const piece = prepared + column * shape.in_channels + row * kPanelWidth;
+      for (Index value = 0; value < rows * kPanelWidth; value += kChannelBlock) {
+        evaluate.Apply({taps + value, shape.x.taps * kPieceFloats, kPieceFloats},
+                       {piece + value, method.x.Points() * point_stride, point_stride},
+                       std::min(kChannelBlock, rows * kPanelWidth - value), scratch);
+      }
+    }
+    return true;
+  });
+}
+
+bool Correlate(const Correlation& job, const Method& method, const float* prepared, Workers& workers) {
+  const Index tiles = Tiles(job.shape, method), group = TilesPerGroup(job.shape, method);
+  const int threads = gemm::ThreadsWorthWaking(
+      workers, gemm::CyclesOfProduct(tiles * method.Points(), job.shape.out_channels, job.shape.in_channels));
+  if (threads > 1 && tiles < 2 * threads * group) return CorrelateTogether(job, method, prepared, threads, workers);
+  // As many groups for each thread.
+  const Index groups = simd::RoundUp(DivideUp(tiles, group), threads);
+  return CorrelateApart(job, method, prepared, simd::RoundUp(DivideUp(tiles, groups), gemm::kTileRows), threads,
+                        workers);
+}
+
+}  // namespace tfbuild::convolution::winograd
