@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.support import browser, needs
+from tests.support import browser, needs, wheels
 from tests.support.cli import wait_for
 from tfbuild import records
 from tfbuild.bench import compare, conclusion, rounds, runtime_settings, statistics, tune
@@ -21,6 +22,8 @@ from tfbuild.bench.model import Comparison, Contestant, Figures, Options, Result
 from tfbuild.bench.runtime_settings import RuntimeSettings, Tuned
 from tfbuild.child import agreement, inception, measure
 from tfbuild.machine import host
+from tfbuild.pipeline import comparing, tuning
+from tfbuild.sandbox import environments
 from tfbuild.sandbox.harness import Child
 
 
@@ -293,7 +296,7 @@ def test_the_report_in_a_browser(cli, saved, tmp_path, width):
 
 @pytest.fixture
 def tuned(tmp_path):
-    def save(machine=None, **settings):
+    def save(machine=None, with_kernels=None, **settings):
         found = Tuned(
             RuntimeSettings(**settings),
             1.5,
@@ -302,6 +305,7 @@ def tuned(tmp_path):
             "lstm",
             "2.22.0",
             machine or runtime_settings.this_machine(),
+            with_kernels=with_kernels,
         )
         records.write_json(tmp_path / "tuned.json", found)
         return "--settings", tmp_path / "tuned.json"
@@ -332,6 +336,42 @@ def test_settings_from_elsewhere_are_not_applied_in_silence(cli, tuned, tmp_path
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
     (next(tmp_path.glob("env/lib/*/site-packages")) / "tensorflow-2.18.0.dist-info").mkdir()
     assert "this is 2.18.0" in cli("run", *tuned(onednn=True), "--", "env/bin/python", "-c", "").stderr
+
+
+@pytest.fixture
+def python_with_kernels(make_wheel, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
+    wheel = make_wheel(kind="quick", tensorflow="2.22.0")
+    shutil.unpack_archive(wheel, next(tmp_path.glob("env/lib/*/site-packages")), "zip")
+    return str(tmp_path / "env/bin/python")
+
+
+def test_tune_measures_with_the_installed_kernels(python_with_kernels, monkeypatch):
+    search = mock.Mock(return_value=RuntimeSettings())
+    monkeypatch.setattr(tune, "search", search)
+    found = tuning.tune(None, None, Options(), comparing.Stage(python_with_kernels))
+    assert search.call_args.args[1].python == python_with_kernels
+    assert (found.tuned.with_kernels, found.tuned.tensorflow) == (True, "2.22.0")
+    assert comparing.installed_side(comparing.Stage(python_with_kernels, tf="2.20")) is None
+
+
+def test_settings_tuned_on_stock_do_not_bypass_the_kernels(cli, tuned, python_with_kernels):
+    command = ("--", python_with_kernels, "-c", "import os; print('TF_XLA_FLAGS' in os.environ)")
+    done = cli("run", *tuned(xla=True, with_kernels=False), *command)
+    assert (done.stdout, "without tfbuild's kernels" in done.stderr) == ("False\n", True)
+    assert cli("run", *tuned(xla=True, with_kernels=True), *command).stdout == "True\n"
+
+
+def test_a_full_wheel_and_its_add_on_are_one_side(tmp_path, monkeypatch):
+    full = wheels.tiny_full(tmp_path / "made")
+    add_on = wheels.tiny_add_on(tmp_path / "made", full)
+    install = mock.Mock()
+    monkeypatch.setattr(environments, "ensure", install)
+    for half in (full, add_on):
+        _, side = comparing.sides_for([str(half)], comparing.Stage(), Options())
+        assert side.name.endswith("+ kernels")
+        assert {full, add_on} <= set(install.call_args.args[1])
+        assert comparing.subjects([], [side], Options()) == ["inception-v3", "math"]
 
 
 def test_settings_for_a_shell_and_a_dockerfile(cli, tuned):

@@ -32,6 +32,7 @@ class Side(Record, frozen=True):
     tolerance: float | None = None
     manifest: Manifest | None = None
     obstacle: str | None = None  # Why it is known not to run here.
+    has_kernels: bool = False  # It is a quick wheel, or a full wheel with its add-on.
 
 
 class Figures(Record, frozen=True):

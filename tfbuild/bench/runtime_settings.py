@@ -13,6 +13,7 @@ from tfbuild.errors import UsageError
 from tfbuild.machine import host, limits, pythons, system_libraries
 from tfbuild.records import SCHEMA, Record
 from tfbuild.units import major_minor
+from tfbuild.wheels import identify
 
 BF16_HOOK = paths.PACKAGE / "child" / "bf16"
 ALLOCATORS = {"tcmalloc": ("libtcmalloc_minimal.so.4", "libtcmalloc.so.4"), "jemalloc": ("libjemalloc.so.2",)}
@@ -54,6 +55,7 @@ class Tuned(Record, frozen=True):
     tensorflow: str
     machine: str
     schema: int = SCHEMA
+    with_kernels: bool | None = None  # Release 0.1 did not record it.
 
 
 def default_file() -> Path:
@@ -140,12 +142,22 @@ def for_dockerfile(settings: RuntimeSettings) -> str:
 
 def mismatches(tuned: Tuned, program: str | None) -> list[str]:
     """How this machine, and the TensorFlow that the program would use, differ from those that were tuned."""
-    found = [f"were tuned on another machine ({tuned.machine})"] * (tuned.machine != this_machine())
+    found = []
+    if tuned.machine != this_machine():
+        found.append(f"were tuned on another machine ({tuned.machine})")
     is_python = program and re.fullmatch(r"python[\d.]*", Path(program).name) and shutil.which(program)
     python = pythons.chosen(program) if is_python else pythons.active()
     for package in pythons.installed(python.site_packages, pythons.TENSORFLOW_NAMES):
         if major_minor(package.version) != major_minor(tuned.tensorflow):
             found.append(f"were tuned for TensorFlow {tuned.tensorflow}, and this is {package.version}")
+    # bfloat16 and XLA can take the work away from the kernels, and so lose what they gained on stock.
+    bypasses_kernels = tuned.settings.bfloat16 or tuned.settings.xla
+    if (
+        tuned.with_kernels is False
+        and bypasses_kernels
+        and pythons.installed(python.site_packages, identify.QUICK_NAME)
+    ):
+        found.append("were tuned without tfbuild's kernels, which are installed now")
     if tuned.settings.allocator in ALLOCATORS and not allocator_library(tuned.settings.allocator):
         found.append(f"need {tuned.settings.allocator}, which is not installed")
     return found

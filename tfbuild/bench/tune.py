@@ -44,7 +44,7 @@ def side_with(base: Side, settings: RuntimeSettings, name: str, baseline: str | 
         base,
         name=name,
         baseline=baseline,
-        variables=runtime_settings.variables(settings),
+        variables=base.variables | runtime_settings.variables(settings),
         tolerance=tolerance,
     )
 

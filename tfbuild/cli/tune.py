@@ -9,7 +9,7 @@ _BUDGET = 120
 
 
 @click.command("tune", cls=options.Command)
-@click.argument("wheel", default="stock", metavar="[WHEEL|stock]", type=click.Path())
+@click.argument("wheel", required=False, metavar="[WHEEL|stock]", type=click.Path())
 @options.workload(multiple=False)
 @options.timing
 @click.option("--allow-bf16", is_flag=True, help="Also try bfloat16, which lowers precision.")
@@ -19,7 +19,7 @@ _BUDGET = 120
 @click.option("--settings", "file", type=options.PATH, metavar="FILE", help="Keep the settings in this file.")
 @options.as_json
 def command(
-    wheel: str,
+    wheel: str | None,
     workload: str | None,
     allow_bf16: bool,
     export: Path | None,
@@ -30,7 +30,8 @@ def command(
     """Find the fastest run-time settings, for `tfbuild run`.
 
     It tries oneDNN, allocators, thread pools and XLA. The search and the fresh runs that confirm
-    its winner each get the budget (120s).
+    its winner each get the budget (120s). Without a wheel, it tunes your environment's kernels
+    if it has them, and else stock.
 
     \b
     Examples:
@@ -57,18 +58,17 @@ def command(
         moved = (
             "The outputs were not compared."
             if tuned.error is None
-            else f"The outputs moved by {tuned.error:.1e} of their size."
+            else f"Largest relative error: {tuned.error:.1e}."
         )
         low, high = tuned.interval
         output.paragraph(
             f"Saved: {tuned.settings}. {tuned.ratio:.2f}x ({low:.2f}-{high:.2f}) in fresh runs. {moved}",
             "bold",
         )
-        output.line(
-            f"Use them with: tfbuild run{f' --settings {file}' if file else ''} -- python your_program.py"
-        )
+        option = f" --settings {file}" if file else ""
+        output.line(f"Use them with: tfbuild run{option} -- python your_program.py")
     else:
-        output.paragraph("No setting beats TensorFlow's defaults here.", "bold")
+        output.paragraph("No setting beats the defaults here.", "bold")
     if export:
         output.paragraph(
             f"Wrote {export}. Its outputs are within {found.export_error:.1e} of the original's size."

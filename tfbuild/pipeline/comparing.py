@@ -17,9 +17,10 @@ from tfbuild.child.measure import APPLICATIONS
 from tfbuild.errors import InputError, UsageError, did_you_mean
 from tfbuild.machine import features, host, pythons
 from tfbuild.machine.model import Machine
-from tfbuild.plan import release
+from tfbuild.pipeline import pairing, planning
 from tfbuild.records import Record
 from tfbuild.wheels import fit, identify, stock
+from tfbuild.wheels.identify import Wheel
 from tfbuild.wheels.manifest import Manifest
 
 STOCK = "stock"
@@ -84,12 +85,12 @@ def _wants_gpu(manifest: Manifest, options: Options) -> bool:
 
 def stock_side(manifest: Manifest, stage: Stage, options: Options) -> Side:
     on_gpu = _wants_gpu(manifest, options) and manifest.kind != "lite"
+    python = stock.python_for(manifest, pythons.chosen(stage.python))
     requirements = (
         stock.tensorflow(manifest.tensorflow, manifest.arch, cuda=True)
         if on_gpu
-        else stock.counterpart(manifest)
+        else stock.counterpart(manifest, python)
     )
-    python = stock.python_for(manifest, pythons.chosen(stage.python))
     environment = stock.stock_environment(requirements, python, stage.extra)
     name = f"stock {requirements[0].replace('==', ' ').removesuffix('.*')}"
     return Side(
@@ -97,15 +98,34 @@ def stock_side(manifest: Manifest, stage: Stage, options: Options) -> Side:
     )
 
 
-def _label(manifest: Manifest) -> str:
-    return f"{manifest.name} {manifest.version}"
+def _label(wheel: Wheel) -> str:
+    label = f"{wheel.manifest.name} {wheel.manifest.version}"
+    return f"{label} + kernels" if wheel.partner else label
+
+
+def installed_side(stage: Stage) -> Side | None:
+    """The user's own environment as a side, if tfbuild's kernels are installed there for the wanted release."""
+    python = pythons.chosen(stage.python)
+    for package, manifest in identify.installed(python.site_packages):
+        if not (python.path and manifest and manifest.kind == "quick"):
+            continue
+        if stage.tf and planning.stock_release(stage.tf, python) != manifest.tensorflow:
+            continue
+        with_user_site = {"PYTHONNOUSERSITE": ""}
+        name = f"{package.name} {package.version}"
+        return Side(
+            name, python.path, "tensorflow", variables=with_user_site, manifest=manifest, has_kernels=True
+        )
+    return None
 
 
 def sides_for(names: Sequence[str], stage: Stage, options: Options) -> list[Side]:
     """Each wheel's baseline, then the wheel."""
-    wheels = {name: identify.wheel(Path(name)) for name in names if name != STOCK}
+    wheels = {name: pairing.whole(Path(name)) for name in names if name != STOCK}
     first = next((wheel.manifest for wheel in wheels.values()), None)
-    first = first or stock.manifest_of(stage.package, release.choose(stage.tf)[0], host.cpu().arch)
+    if first is None:
+        release = planning.stock_release(stage.tf, pythons.chosen(stage.python))
+        first = stock.manifest_of(stage.package, release, host.cpu().arch)
     sides: dict[str, Side] = {}
     for name in dict.fromkeys(names):
         manifest = wheels[name].manifest if name in wheels else first
@@ -114,7 +134,7 @@ def sides_for(names: Sequence[str], stage: Stage, options: Options) -> list[Side
         if name == STOCK:
             sides[STOCK] = replace(baseline, name=STOCK, baseline=baseline.name)
             continue
-        label = name if _label(manifest) in sides else _label(manifest)
+        label = name if _label(wheels[name]) in sides else _label(wheels[name])
         problems = fit.problems(manifest, host.describe(), None)
         python = stock.python_for(manifest, pythons.chosen(stage.python))
         path = "" if problems else str(stock.wheel_environment(wheels[name], python, stage.extra).python)
@@ -125,6 +145,7 @@ def sides_for(names: Sequence[str], stage: Stage, options: Options) -> list[Side
             baseline=baseline.name,
             manifest=manifest,
             obstacle="; ".join(problems) or None,
+            has_kernels=wheels[name].has_kernels,
         )
     return list(sides.values())
 
@@ -137,8 +158,10 @@ def subjects(workloads: Sequence[str], sides: Sequence[Side], options: Options) 
             not options.model or own.lower().endswith(".tflite"),
         )
     else:
-        is_quick = any(side.manifest and side.manifest.kind == "quick" for side in sides)
-        chosen = list(dict.fromkeys(workloads)) or list(QUICK_WORKLOADS if is_quick else [DEFAULT_WORKLOAD])
+        has_kernels = any(side.has_kernels for side in sides)
+        chosen = list(dict.fromkeys(workloads)) or list(
+            QUICK_WORKLOADS if has_kernels else [DEFAULT_WORKLOAD]
+        )
         is_for_lite = set(chosen) <= set(measuring.workloads("lite")) and options.mode != "training"
     if not is_for_lite and any(side.runtime == "lite" for side in sides):
         in_training = " training" if options.mode == "training" else ""
@@ -159,7 +182,7 @@ def compare(
     sides = sides_for(names, stage or Stage(), options)
     comparison = measure(subjects(workloads, sides, options), sides, options)
     for name in set(names) - {STOCK}:
-        _record_speedups(comparison, Path(name))
+        _record_speedups(comparison, pairing.whole(Path(name)))
     return comparison
 
 
@@ -177,16 +200,16 @@ def measure(chosen: Sequence[str], sides: Sequence[Side], options: Options) -> C
     )
 
 
-def _record_speedups(comparison: Comparison, wheel: Path) -> None:
+def _record_speedups(comparison: Comparison, wheel: Wheel) -> None:
     """Beside the wheel if it is in the local cache, from where `cache push` passes them on."""
     cache, cpu = locations.local(), host.cpu()
-    entry = next((entry for entry in cache.listing().wheels if entry.filename == wheel.name), None)
+    entry = next((entry for entry in cache.listing().wheels if entry.filename == wheel.path.name), None)
     if entry is None:
         return
     speedups = {(speedup.workload, speedup.mode): speedup for speedup in entry.speedups}
     for r in comparison.results:
         is_built_in = r.case is None and r.workload in measuring.workloads()
-        if r.candidate == _label(entry.manifest) and is_built_in and r.ratio and r.interval:
+        if r.candidate == _label(wheel) and is_built_in and r.ratio and r.interval:
             speedups[r.workload, r.mode] = Speedup(
                 r.workload, r.mode, r.ratio, r.interval, cpu.model or cpu.arch
             )

@@ -12,9 +12,8 @@ from tfbuild.bench.model import Comparison, Options, Side
 from tfbuild.bench.runtime_settings import RuntimeSettings, Tuned
 from tfbuild.errors import CommandError, UsageError
 from tfbuild.machine import pythons
-from tfbuild.pipeline import comparing
+from tfbuild.pipeline import comparing, planning
 from tfbuild.pipeline.comparing import STOCK, Stage
-from tfbuild.plan import release
 from tfbuild.records import Record
 from tfbuild.sandbox.harness import Child, ChildFailed
 
@@ -28,7 +27,7 @@ class Tuning(Record, frozen=True):
 
 
 def tune(
-    wheel: str,
+    wheel: str | None,
     workload: str | None,
     options: Options,
     stage: Stage,
@@ -44,11 +43,7 @@ def tune(
         raise UsageError(f"{export} already exists.", "Give --export a new folder.")
     if allow_bf16 and not comparing.has_bf16():
         events.warn("This CPU does not compute in bfloat16, so the search goes on without it.")
-    installed = pythons.installed(pythons.chosen(stage.python).site_packages, "tensorflow(-cpu)?")
-    stage = replace(
-        stage, tf=stage.tf or next((package.version.partition("+")[0] for package in installed), None)
-    )
-    base = comparing.sides_for([wheel], stage, options)[-1]
+    base = _side_to_tune(wheel, stage, options)
     if base.runtime == "lite":
         raise UsageError("TensorFlow Lite has none of these settings.", "Try `tfbuild compare --threads N`.")
     subject = comparing.subjects([workload or comparing.DEFAULT_WORKLOAD], [base], options)[0]
@@ -56,7 +51,9 @@ def tune(
 
     settings = searching.search(subject, base, options, allow_bf16 and comparing.has_bf16())
     default = searching.side_with(base, RuntimeSettings(), "defaults", None)
-    sides = [searching.side_with(base, settings, TUNED, default.name)] * (settings != RuntimeSettings())
+    sides = []
+    if settings != RuntimeSettings():
+        sides.append(searching.side_with(base, settings, TUNED, default.name))
     if export:
         sides.append(
             replace(searching.side_with(base, settings, EXPORTED, default.name), model=str(export.absolute()))
@@ -64,10 +61,12 @@ def tune(
         options = replace(options, mode="inference")
     confirmation = comparing.measure([subject], [default, *sides], options) if sides else None
 
-    version = (
-        release.choose(stage.tf)[0] if wheel == STOCK or base.manifest is None else base.manifest.tensorflow
+    python = pythons.chosen(stage.python)
+    version = base.manifest.tensorflow if base.manifest else planning.stock_release(stage.tf, python)
+    machine = runtime_settings.this_machine()
+    tuned = Tuned(
+        RuntimeSettings(), 1.0, None, None, subject, version, machine, with_kernels=base.has_kernels
     )
-    tuned = Tuned(RuntimeSettings(), 1.0, None, None, subject, version, runtime_settings.this_machine())
     results = list(confirmation.results) if confirmation else []
     if settings != RuntimeSettings() and searching.is_confirmed(results, TUNED):
         ratio, interval = searching.overall(results, TUNED) or (1.0, None)
@@ -79,11 +78,21 @@ def tune(
     return Tuning(tuned, confirmation, export_error)
 
 
+def _side_to_tune(wheel: str | None, stage: Stage, options: Options) -> Side:
+    """Without a wheel, take what `tfbuild run` will run on: a setting that helps stock can bypass the kernels."""
+    if wheel is None and (installed := comparing.installed_side(stage)):
+        events.note(f"Tuning in the environment of {installed.python}, which has {installed.name}.")
+        if stage.extra:
+            events.warn("--with adds nothing to that environment. Install there what your program needs.")
+        return installed
+    return comparing.sides_for([wheel or STOCK], stage, options)[-1]
+
+
 def _export(base: Side, model: str, destination: Path) -> float:
     with (
         events.task("Freezing the model"),
         files.filling(destination.absolute()) as partial,
-        Child(base.python) as child,
+        Child(base.python, base.variables) as child,
     ):
         try:
             error = float(child.call("freeze.export", model=model, destination=partial))
