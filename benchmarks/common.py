@@ -31,7 +31,8 @@ class Targets:
     def check(self, name, value, unit="x", *, least=None, most=None):
         holds = (least is None or value >= least) and (most is None or value <= most)
         target = f"at least {least}" if least is not None else f"at most {most}"
-        print(f"{name}: {value:.2f}{unit} ({target}: {'met' if holds else 'MISSED'})", flush=True)
+        shown = value if isinstance(value, int) else f"{value:.2f}"
+        print(f"{name}: {shown}{unit} ({target}: {'met' if holds else 'MISSED'})", flush=True)
         self.missed |= not holds
 
     def __exit__(self, error, *_):

@@ -1,22 +1,37 @@
-"""Keras's Inception v3, exported and tuned, against the original SavedModel on stock's defaults."""
+"""Keras's Inception v3 with `tune --allow-bf16` on top of the wheel, against the wheel alone and against stock."""
 
-import subprocess
 import tempfile
+from pathlib import Path
 
+from benchmarks import models
 from benchmarks.common import Targets, tfbuild
-from tfbuild.bench.model import Options
-from tfbuild.pipeline import comparing, tuning
+from tfbuild.bench import compare, runtime_settings, tune
+from tfbuild.bench.model import HEADLINE, Options
 
-EXPORT = "import sys, tensorflow as tf; tf.keras.applications.InceptionV3(weights=None).export(sys.argv[1])"
+parser = models.parser(__doc__)
+parser.add_argument("--mode", choices=("inference", "training"), help="default: both")
+arguments = parser.parse_args()
+if arguments.avx2 or Path(arguments.wheel).name == "python":
+    parser.error("`tune` takes a wheel or `stock`, and chooses the oneDNN settings itself.")
 
 with Targets() as targets, tempfile.TemporaryDirectory() as scratch:
-    python = comparing.sides_for(["stock"], comparing.Stage(), Options())[0].python
-    subprocess.run([python, "-c", EXPORT, f"{scratch}/model"], check=True, capture_output=True)
-    for name, allowed in [("float32", [])] + [("bfloat16", ["--allow-bf16"])] * comparing.has_bf16():
-        paths = ("--model", f"{scratch}/model", "--export", f"{scratch}/{name}")
-        tuned = tfbuild("tune", *paths, *allowed, "--settings", f"{scratch}/settings.json")[0]
-        gain = next(r["ratio"] for r in tuned["results"] if r["candidate"] == tuning.EXPORTED)
-        if allowed:
-            targets.check(f"{name}, with {tuned['settings']}", gain, least=2.0)
-        else:
-            print(f"{name}, with {tuned['settings']}: {gain:.2f}x")
+    stock, ours = models.sides(arguments)
+    file = Path(scratch, "settings.json")
+    mode = ["--mode", arguments.mode] if arguments.mode else []
+    tfbuild("tune", arguments.wheel, "--allow-bf16", "--budget", "1s", "--settings", file, *mode)
+    settings = runtime_settings.load(file).settings
+    print(f"It saved {settings}.")
+
+    sides = [stock, ours]
+    if settings != runtime_settings.RuntimeSettings():  # Else there is only noise to measure between the two.
+        sides.append(tune.side_with(ours, settings, "tuned", stock.name))
+    results, _ = compare.measure(HEADLINE, sides, Options(mode=arguments.mode, budget=0), arguments.rounds)
+    models.print_head()
+    for result in results:
+        models.print_row(result, f"{HEADLINE}, {result.candidate}")
+    ratios = {
+        (result.candidate, result.mode): result.ratio for result in models.check_agreement(targets, results)
+    }
+    for (candidate, mode), ratio in ratios.items():
+        if candidate == "tuned" and (alone := ratios.get((ours.name, mode))):
+            targets.check(f"tuned over the wheel alone in {mode}", ratio / alone, least=models.NOT_SLOWER)

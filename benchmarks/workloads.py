@@ -1,41 +1,52 @@
-"""One table of every workload on stock, on a quick wheel and on tuned settings.
+"""Workloads of `compare` against stock, with peak memory and the first step's time.
 
-The first argument is the wheel. Others name workloads, in place of all. Settings are searched on inference, with
-bfloat16 where the CPU has it, and then measured in fresh runs.
+Without names, it runs the six everyday models and checks their geometric means. `inception-resnet-v2` reads
+image files and has a target for training. Any other workload must not be slower.
 """
 
-import sys
+import statistics
+import tempfile
+from pathlib import Path
 
+from benchmarks import models
 from benchmarks.common import Targets
-from tfbuild.bench import compare, report, tune
-from tfbuild.bench.model import Options
-from tfbuild.bench.runtime_settings import RuntimeSettings
-from tfbuild.pipeline import comparing
 
+EVERYDAY = ("resnet50", "mobilenet-v2", "efficientnet-b0", "transformer", "lstm", "convnet")
+LEAST_MEAN = {"inference": 1.7, "training": 1.6}
+LEAST_EVERYDAY = 1.1
+ON_FILES, LEAST_TRAINING_ON_FILES = "inception-resnet-v2", 1.5
 
-def cell(result):
-    if result is None:
-        return "none found"
-    if result.ratio is None:
-        return result.detail
-    low, high = result.interval
-    differs = ", outputs differ" * (result.outputs_agree is False)
-    return f"{result.ratio:.2f}x ({low:.2f}-{high:.2f}), {result.verdict}{differs}"
+parser = models.parser(__doc__)
+parser.add_argument("names", nargs="*", metavar="workload")
+parser.add_argument("--mode", choices=tuple(LEAST_MEAN), help="default: both")
+parser.add_argument(
+    "--data", help=f"images for {ON_FILES}, with a folder for each class; default: generated JPEG files"
+)
+arguments = parser.parse_intermixed_args()
 
+with Targets() as targets, tempfile.TemporaryDirectory() as scratch:
+    sides = models.sides(arguments)
+    if ON_FILES in arguments.names and not arguments.data:
+        with models.child_of(sides[0]) as child:
+            child.call("image_files.write", folder=scratch)
+    models.print_head()
+    results = []
+    for name in arguments.names or EVERYDAY:
+        data = str(Path(arguments.data or scratch).absolute()) if name == ON_FILES else None
+        results += models.measure(name, sides, arguments.rounds, mode=arguments.mode, data=data)
 
-with Targets() as targets:
-    print("| Workload | Mode | Stock | Quick wheel | Tuned | Settings |\n" + "| --- " * 6 + "|")
-    stock, quick = comparing.sides_for(sys.argv[1:2], comparing.Stage(), Options())
-    slower = 0
-    for workload in sys.argv[2:] or compare.workloads():
-        settings = tune.search(workload, stock, Options(mode="inference", budget=20), comparing.has_bf16())
-        tuned = [tune.side_with(stock, settings, "tuned", stock.name)] * (settings != RuntimeSettings())
-        results = compare.measure(workload, [stock, quick, *tuned], Options(budget=40))[0]
-        rows = {(result.candidate, result.mode): result for result in results if result.case is None}
-        for (candidate, mode), result in rows.items():
-            if candidate == quick.name:
-                speed = f"{report.speed(result.stock.speed)} {result.unit}"
-                cells = (workload, mode, speed, cell(result), cell(rows.get(("tuned", mode))), str(settings))
-                print(f"| {' | '.join(cells)} |", flush=True)
-                slower += result.verdict == "slower"
-    targets.check("verdicts of slower for the quick wheel", slower, "", most=0)
+    timed = models.check_agreement(targets, results)
+    everyday = [result for result in timed if result.workload in EVERYDAY]
+    for mode, least in LEAST_MEAN.items():
+        ratios = {result.workload: result.ratio for result in everyday if result.mode == mode}
+        if len(ratios) == len(EVERYDAY):
+            targets.check(
+                f"the geometric mean in {mode}", statistics.geometric_mean(ratios.values()), least=least
+            )
+    models.check_slowest(targets, everyday, LEAST_EVERYDAY)
+    models.check_slowest(targets, [result for result in timed if result not in everyday], models.NOT_SLOWER)
+    for result in timed:
+        if (result.workload, result.mode) == (ON_FILES, "training"):
+            targets.check(f"{ON_FILES} in training", result.ratio, least=LEAST_TRAINING_ON_FILES)
+    models.check_largest(targets, "peak memory", models.memory_ratio, timed, models.MOST_MEMORY)
+    models.check_largest(targets, "the first step", models.first_step_ratio, timed, models.MOST_FIRST_STEP)

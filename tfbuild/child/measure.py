@@ -37,7 +37,7 @@ def start(runtime: str, workload: str, options: dict[str, Any]) -> dict[str, Any
     _state.update(tf=tf if runtime == "tensorflow" else None, cases=cases, device=chosen.device)
     facts = ("name", "mode", "unit", "in_summary", "is_slow_to_start")
     listed = [{fact: getattr(case, fact) for fact in facts} for case in cases]
-    kernels = _kernels()
+    kernels = quick_kernels()
     why_off = kernels.reason() if kernels else None
     return {"import_seconds": import_seconds, "cases": listed, "why_kernels_are_off": why_off}
 
@@ -55,7 +55,7 @@ def _cases(runtime: str, workload: str, options: Options) -> list[Case]:
     return list(importlib.import_module(f"{__package__}.{module}").cases(options))
 
 
-def _kernels() -> Any:
+def quick_kernels() -> Any:
     """The quick wheel's module, or None. A wheel from release 0.1 has none that can be asked."""
     if importlib.util.find_spec("tfbuild_kernels") is None:
         return None
@@ -170,7 +170,7 @@ def peak() -> int:
 
 def profile() -> dict[str, float]:
     """Seconds a step in each type of op, summed over threads."""
-    tf, steps, kernels = _state["tf"], 2, _kernels()
+    tf, steps, kernels = _state["tf"], 2, quick_kernels()
     if tf is None:
         return {}
     kernel_seconds_before = kernels.seconds() if kernels else 0.0
