@@ -57,6 +57,12 @@ bool Has(const Feature& feature) {
 #endif
 }
 
+// tensorflow-cpu and the stock wheel for aarch64 have no GPU code, so a GPU changes nothing for them.
+bool CanUseGpu(const std::string& framework) {
+  const std::string facts = Content(Folder(framework) + "/python/platform/build_info.py");
+  return facts.find("('is_cuda_build', False)") == std::string::npos;
+}
+
 // NVML is asked because starting CUDA itself would break programs that fork later.
 bool GpuIsVisible() {
   const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
@@ -110,7 +116,8 @@ std::string Load() {
   if (!version || !framework || dlinfo(framework, RTLD_DI_LINKMAP, &loaded) != 0 || !IsStock(loaded->l_name)) {
     return "they are for the stock TensorFlow " + std::string(kRelease) + " wheel, and this is another build";
   }
-  if (GpuIsVisible()) return "a GPU is visible. For a run on the CPU, set CUDA_VISIBLE_DEVICES=-1";
+  if (CanUseGpu(loaded->l_name) && GpuIsVisible())
+    return "a GPU is visible. For a run on the CPU, set CUDA_VISIBLE_DEVICES=-1";
 
   Dl_info self;
   dladdr(reinterpret_cast<void*>(&Load), &self);
