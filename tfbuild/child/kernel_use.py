@@ -1,10 +1,12 @@
-"""Checks that an installed quick wheel's kernels are really used, and leave Grappler's fusions alone."""
+"""Checks that an installed quick wheel's kernels are really used, and that its graph pass loses no fusion."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from . import kernel_cases, kernel_trial
@@ -28,6 +30,7 @@ def unused(library: str, specs: list[Spec]) -> dict[str, list[str]]:
             tf.data.Dataset.from_tensors(inputs).map(tf.autograph.experimental.do_not_convert(everything))
         ),
     }
+    os.environ["TFBUILD_DISABLE_GRAPH_PASS"] = "1"  # It would put ops of its own in the place of some.
     everything(*inputs)  # A variable's first update only makes its buffer its own.
     found = {}
     for mode, run in modes.items():
@@ -38,9 +41,11 @@ def unused(library: str, specs: list[Spec]) -> dict[str, list[str]]:
     return found
 
 
-def optimised_ops() -> list[str]:
-    """The ops left after Grappler has had a graph with the patterns that it fuses."""
+def optimised(graph_pass: bool = True) -> dict[str, list[Any]]:
+    """Run a graph with the patterns that Grappler fuses. Return the ops that were left to run, and the result."""
     from tensorflow.python.eager import context
+
+    os.environ["TFBUILD_DISABLE_GRAPH_PASS"] = "0" if graph_pass else "1"
 
     def layers(images: Any, kernel: Any, weights: Any, bias: Any) -> Any:
         x = tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(images, kernel, 1, "SAME"), bias))
@@ -49,12 +54,15 @@ def optimised_ops() -> list[str]:
             x = activation(tf.nn.bias_add(tf.matmul(x, weights), bias))
         return tf.nn.softmax(x)
 
-    inputs = [tf.ones(shape) for shape in ((2, 9, 9, 3), (3, 3, 3, 8), (8, 8), (8,))]
+    random = np.random.default_rng(0)
+    shapes = ((2, 9, 9, 3), (3, 3, 3, 8), (8, 8), (8,))
+    inputs = [tf.constant(random.uniform(-1, 1, shape), tf.float32) for shape in shapes]
     context.enable_run_metadata()
-    tf.function(layers, autograph=False)(*inputs)
+    result = tf.function(layers, autograph=False)(*inputs)
     graphs = [
         graph
         for function in context.export_run_metadata().function_graphs
         for graph in function.partition_graphs
     ]
-    return sorted(node.op for graph in graphs for node in graph.node)
+    ops = sorted(node.op for graph in graphs for node in graph.node)
+    return {"ops": ops, "result": result.numpy().ravel().tolist()}

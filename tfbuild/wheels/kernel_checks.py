@@ -1,5 +1,7 @@
-"""The checks that only a quick wheel gets: its kernels really run, and they undo no fusion."""
+"""The checks that only a quick wheel gets: its kernels really run, and no fusion is lost."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,11 +11,33 @@ from tfbuild.wheels import kernel_report, stock
 from tfbuild.wheels.checks import Check, verdict
 from tfbuild.wheels.subject import Subject
 
+_OUR_OPS = "_Tfbuild"
+_BOOKKEEPING = ("Const", "Identity", "NoOp")
+_PROBABILITY_ERROR = 1e-4  # Float32 rounding, through the test graph's seven layers.
+
 
 def library_of(subject: Subject) -> tuple[Path, kernel_report.LibraryReport]:
     assert subject.target
     report = kernel_report.read(subject.wheel.path).libraries[subject.manifest.targets.index(subject.target)]
     return subject.environment.site_packages / "tfbuild_kernels" / Path(report.file).name, report
+
+
+def lost_fusions(ops: list[str], stock_ops: list[str]) -> list[str]:
+    """Return the ops that run by themselves more often than in stock's graph."""
+    surplus = Counter(ops) - Counter(stock_ops)
+    return sorted(op for op in surplus if not op.startswith(_OUR_OPS) and op not in _BOOKKEEPING)
+
+
+def _graph_faults(child: Child, reference: Child) -> Iterator[str]:
+    expected = reference.call("kernel_use.optimised")
+    if child.call("kernel_use.optimised", graph_pass=False)["ops"] != expected["ops"]:
+        yield "Grappler gives another graph than for stock"
+    found = child.call("kernel_use.optimised")
+    if lost := lost_fusions(found["ops"], expected["ops"]):
+        yield f"stock fuses {', '.join(lost)} and this wheel does not"
+    pairs = zip(found["result"], expected["result"], strict=True)
+    if not all(math.isclose(ours, theirs, rel_tol=_PROBABILITY_ERROR) for ours, theirs in pairs):
+        yield "a fused graph gives other results than stock"
 
 
 def in_use(subject: Subject) -> Iterator[Check]:
@@ -31,8 +55,7 @@ def in_use(subject: Subject) -> Iterator[Check]:
             ):
                 for mode, kernels in child.call("kernel_use.unused", library=library, specs=specs).items():
                     idle[state] |= {f"{kernel} in {mode}" for kernel in kernels}
-                if child.call("kernel_use.optimised_ops") != reference.call("kernel_use.optimised_ops"):
-                    changed.append(f"with oneDNN {state}, Grappler gives another graph than for stock")
+                changed += [f"with oneDNN {state}, {fault}" for fault in _graph_faults(child, reference)]
     except ChildFailed as failure:
         yield Check("kernels in use", False, crashes.explain(failure))
         return
@@ -50,4 +73,4 @@ def in_use(subject: Subject) -> Iterator[Check]:
         if faults and is_blind
         else verdict("kernels in use", faults, detail)
     )
-    yield verdict("fusions", changed, "Grappler gives the same graphs as for stock")
+    yield verdict("fusions", changed, "the same results as stock, and no fusion lost")
