@@ -1,11 +1,13 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import needs, wheels
 from tests.support.cli import PYTHON, Cli
+from tests.support.kernels import KernelsPython
 from tfbuild import events, recipes
 
 settings.register_profile(
@@ -28,7 +30,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "offline" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("bazel"))
-        elif "shared_cli" in item.fixturenames:
+        elif {"shared_cli", "kernels_python"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("tensorflow"))
 
 
@@ -125,6 +127,21 @@ def quick_wheel(shared_cli):
     here.write_text(shared_cli("detect", "--json").stdout)
     arguments = ("wheel", "--quick", "--target", here, "--target", "sapphirerapids")
     return shared_cli.json(*arguments) | {"arguments": arguments}
+
+
+@pytest.fixture(scope="session")
+def kernels_python(request):
+    """With the quick wheel installed. While developing, TFBUILD_TEST_KERNELS names a folder of scripts/kernels."""
+    from tfbuild.machine import pythons
+    from tfbuild.wheels import identify, stock
+
+    if folder := os.environ.get("TFBUILD_TEST_KERNELS"):
+        return KernelsPython(Path(folder, "python"), Path(folder, "tensorflow/include"))
+    wheel = Path(request.getfixturevalue("quick_wheel")["wheel"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TFBUILD_HOME", str(request.getfixturevalue("shared_cli").home))
+        environment = stock.wheel_environment(identify.wheel(wheel), pythons.active())
+    return KernelsPython(environment.python, environment.site_packages / "tensorflow/include")
 
 
 @pytest.fixture(scope="session")

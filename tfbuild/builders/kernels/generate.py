@@ -23,8 +23,6 @@ _TENSORFLOW_FLAGS = "-isystem tensorflow/include -D_GLIBCXX_USE_CXX11_ABI=1 -DEI
 LOOP_FLAGS = (
     "-O3 -ffp-contract=off -fno-math-errno -DEigen=TfbuildEigen -DEIGEN_DONT_PARALLELIZE -DEIGEN_MPL2_ONLY"
 )
-# TensorFlow runs kernels with denormals read as zero. Unless Clang knows that, their square roots become NaN.
-_CLANG_LOOP_FLAG = "-fdenormal-fp-math=preserve-sign"
 _TENSORFLOW_LIBRARIES = (
     "-Ltensorflow -Wl,--as-needed -l:libtensorflow_framework.so.2 -l:libtensorflow_cc.so.2"
 )
@@ -72,7 +70,7 @@ def _source(headers: Collection[str], lines: Sequence[str]) -> str:
     return "\n".join([*includes, "namespace tfbuild {", *lines, "}\n"])
 
 
-def _loop_files(compiled: Sequence[Candidate]) -> dict[str, str]:
+def loop_files(compiled: Sequence[Candidate]) -> dict[str, str]:
     """Return sources with a function for each candidate that gives its loop, as the type that its family takes."""
     by_folder: dict[str, list[Candidate]] = {}
     for candidate in compiled:
@@ -149,7 +147,7 @@ def write(
     are relative, so it builds the same on the host and in a container.
     """
     work = Path(plan.work)
-    generated = _loop_files(candidates(plan.request.kernels) if compiled is None else compiled)
+    generated = loop_files(candidates(plan.request.kernels) if compiled is None else compiled)
     generated["instruction_sets.cc"] = _instruction_sets(plan.arch)
     for name, content in generated.items():
         files.write_if_changed(work / "generated" / name, content)
@@ -158,9 +156,8 @@ def write(
     folders = sources.folders() if folders is None else folders
     loops = [f"src/{name}" for name in sources.loop_files(folders)]
     loops += [f"generated/{name}" for name in generated]
-    kernels = [f"src/{name}" for name in sources.kernel_files(folders)]
+    kernels = sources.kernel_files(folders)
     compiler = plan.facts.toolchain.compiler
-    loop_flags = f"{LOOP_FLAGS} {_CLANG_LOOP_FLAG}" if compiler.kind == "clang" else LOOP_FLAGS
     precompiled = "generated/precompiled.h.pch" if compiler.kind == "clang" else "generated/precompiled.h.gch"
     lines = [
         f"cxx = {_escaped([compiler.cxx])}",
@@ -179,21 +176,24 @@ def write(
         f"  flags = -O2 {_TENSORFLOW_FLAGS} -x c++-header",
     ]
     for name in kernels:
-        lines += [
-            f"build objects/{name}.o: compile {name} | {precompiled}",
-            f"  flags = -O2 {_TENSORFLOW_FLAGS} -include generated/precompiled.h",
-        ]
+        if sources.uses_tensorflow(name):
+            lines += [
+                f"build objects/src/{name}.o: compile src/{name} | {precompiled}",
+                f"  flags = -O2 {_TENSORFLOW_FLAGS} -include generated/precompiled.h",
+            ]
+        else:
+            lines += [f"build objects/src/{name}.o: compile src/{name}", f"  flags = -O2 {_TENSORFLOW_FLAGS}"]
     for variant, members in chosen.items():
         folder = folder_of(variant)
         for name in loops:
             lines += [
                 f"build {folder}/{name}.o: compile {name}",
-                f"  flags = {loop_flags} {_TENSORFLOW_FLAGS} {_escaped(variant.copts)}",
+                f"  flags = {LOOP_FLAGS} {_TENSORFLOW_FLAGS} {_escaped(variant.copts)}",
             ]
         files.write_if_changed(work / folder / f"{library}.cc", _table(members))
         objects = [
             f"{folder}/{library}.o",
-            *(f"objects/{name}.o" for name in kernels),
+            *(f"objects/src/{name}.o" for name in kernels),
             *(f"{folder}/{name}.o" for name in loops),
         ]
         lines += [

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tfbuild import files, paths
 
-_INCLUDED_FOLDER = re.compile(r'^#include "(\w+)/', re.MULTILINE)
+_INCLUDE = re.compile(r'^#include "(.+?)"', re.MULTILINE)
 # Outside this package and `kernels/`, the code that decides whether a kernel may ship.
 _CHECKS = ("child/agreement.py", "child/kernel_*.py", "child/numbers_*.py", "wheels/kernel_*.py")
 
@@ -25,9 +25,24 @@ def _library_code(folder: str) -> list[Path]:
     return [path for path in found if path.suffix in (".cc", ".h") and not path.name.endswith("_test.cc")]
 
 
-def included_folders(path: Path) -> set[str]:
+def includes(name: str) -> set[str]:
+    """Return all that a file of `kernels/` includes in quotes, directly or through other files there."""
+    found: set[str] = set()
+    pending = [name]
+    while pending:
+        new = set(_INCLUDE.findall((root() / pending.pop()).read_text())) - found
+        found |= new
+        pending += [header for header in new if (root() / header).is_file()]
+    return found
+
+
+def uses_tensorflow(name: str) -> bool:
+    return any(header.startswith(("tensorflow/", "tsl/")) for header in includes(name))
+
+
+def included_folders(name: str) -> set[str]:
     """Return the folders of `kernels/` that a file includes from."""
-    return {name for name in _INCLUDED_FOLDER.findall(path.read_text()) if (root() / name).is_dir()}
+    return {header.partition("/")[0] for header in includes(name) if (root() / header).is_file()}
 
 
 def with_included(wanted: Iterable[str]) -> set[str]:
@@ -38,7 +53,7 @@ def with_included(wanted: Iterable[str]) -> set[str]:
         folder = pending.pop()
         found.add(folder)
         for path in _library_code(folder):
-            pending |= included_folders(path) - found
+            pending |= included_folders(f"{folder}/{path.name}") - found
     return found
 
 
@@ -53,7 +68,7 @@ def loop_files(chosen: Iterable[str]) -> list[str]:
 
 
 def kernel_files(chosen: Iterable[str]) -> list[str]:
-    """Return the files of these folders that are compiled once, with TensorFlow's headers."""
+    """Return the files of these folders that are compiled once, and may use TensorFlow."""
     return [
         name for name in _compiled(chosen) if not name.endswith("_loops.cc") and name != "runtime/loader.cc"
     ]
