@@ -12,7 +12,7 @@ import pytest
 from tests.support import needs, wheels
 from tests.support.cli import REPOSITORY
 from tfbuild import files, recipes
-from tfbuild.builders.kernels import generate, selection
+from tfbuild.builders.kernels import generate, selection, sources
 from tfbuild.machine import host
 from tfbuild.pipeline import planning
 from tfbuild.plan.model import Request
@@ -21,12 +21,19 @@ from tfbuild.wheels import kernel_report
 
 pytestmark = pytest.mark.slow
 
-# Prints how many calls took the fast path.
+# Prints how many calls took the fast path. It leaves the loading to TensorFlow.
 PROGRAM = """
 import ctypes, re, tensorflow as tf
 loaded = set(re.findall(r"/.*tfbuild_kernels/.*", open("/proc/self/maps").read()))
 calls = ctypes.CDLL(loaded.pop()).tfbuild_fast_calls if loaded else lambda name: 0
 calls(b"Sin/float64"); tf.sin(tf.ones(100, tf.float64)); print(calls(b"Sin/float64"))
+"""
+ASKING = """
+import sys, tfbuild_kernels as kernels, tensorflow as tf
+kernels.seconds(); tf.sin(tf.ones(100, tf.float64))
+assert (kernels.seconds() > 0) == kernels.active() == (kernels.reason() is None)
+if kernels.reason(): print("tfbuild-kernels says:", kernels.reason(), file=sys.stderr)
+print(kernels.calls("Sin/float64"))
 """
 NVML = """extern "C" {
 int nvmlInit_v2() { return 0; }
@@ -93,12 +100,35 @@ def test_an_unchanged_program_uses_it_until_it_is_turned_off(user_environment):
     assert run(user_environment, TFBUILD_DISABLE_KERNELS=1) == (0, [])
 
 
-def test_it_stays_off_where_a_gpu_is_visible(user_environment, tmp_path):
+def test_a_program_can_ask_whether_it_is_active(user_environment):
+    assert run(user_environment, ASKING) == (1, [])
+    reason = "tfbuild-kernels says: TFBUILD_DISABLE_KERNELS is set"
+    assert run(user_environment, ASKING, TFBUILD_DISABLE_KERNELS=1) == (0, [reason])
+
+
+def test_it_loads_from_a_target_folder(quick_wheel, stock, tmp_path):
+    target = tmp_path / "packages"
+    install = ["pip", "install", "-p", stock.python, "--target", target, quick_wheel["wheel"]]
+    environments.uv(install, "Cannot install the wheel.")
+    plain = stock.python.parents[1]
+    assert run(plain, ASKING, PYTHONPATH=target) == (1, [])
+    assert run(plain, TF_PLUGGABLE_DEVICE_LIBRARY_PATH=target / "tensorflow-plugins") == (1, [])
+
+
+def test_it_stays_off_only_beside_a_gpu_that_tensorflow_can_use(user_environment, tmp_path):
     (tmp_path / "libnvidia-ml.so.1").write_bytes(wheels.library(NVML))
-    calls, warnings = run(user_environment, LD_LIBRARY_PATH=tmp_path)
-    assert (calls, len(warnings)) == (0, 1)
-    assert "a GPU is visible" in warnings[0]
-    assert run(user_environment, LD_LIBRARY_PATH=tmp_path, CUDA_VISIBLE_DEVICES=-1) == (1, [])
+    assert run(user_environment, LD_LIBRARY_PATH=tmp_path) == (1, [])
+    facts = next(user_environment.glob("lib/*/site-packages/tensorflow/python/platform/build_info.py"))
+    original = facts.read_text()
+    # The loader no longer sees a CPU build, while TensorFlow itself still does and looks for no CUDA libraries.
+    files.write(facts, original.replace("('is_cuda_build', False)", "('is_cuda_build', 0)"))
+    try:
+        calls, (warning,) = run(user_environment, LD_LIBRARY_PATH=tmp_path)
+        hidden = run(user_environment, LD_LIBRARY_PATH=tmp_path, CUDA_VISIBLE_DEVICES=-1)
+    finally:
+        files.write(facts, original)
+    assert (calls, hidden) == (0, (1, []))
+    assert "a GPU is visible" in warning
 
 
 def test_it_stays_off_beside_a_source_build(user_environment):
@@ -143,52 +173,69 @@ def test_the_loader_survives_a_cpu_that_no_library_fits(user_environment):
     assert "which this CPU lacks" in warning
 
 
-def test_a_wrong_or_slow_kernel_is_left_out(quick_wheel, shared_cli, stock, tmp_path, monkeypatch):
-    """Real loops under the wrong names: cosine for sine, and a square that takes its time."""
+WRONG_KERNELS = """
+#include <unistd.h>
+#include "elementwise/loops.h"
+#include "runtime/table.h"
+namespace tfbuild {
+void Slow(const void* in, void* out, Index count) {
+  usleep(300);
+  RunUnary<float, Square>(in, out, count);
+}
+template <class F>
+void OneUnitHigh(const void* in, void* out, Index count) {
+  RunUnary<float, F>(in, out, count);
+  for (float* y = static_cast<float*>(out); count--; ++y) *y *= 1 + std::numeric_limits<float>::epsilon();
+}
+std::vector<Candidate> Candidates() {
+  return {{"Sin/float32", "", Pair(unary, Unary<float, Cos>())},
+          {"Square/float32", "", Pair<UnaryLoop>(unary, Slow)},
+          {"Sqrt/float32", "", Pair<UnaryLoop>(unary, OneUnitHigh<Sqrt>)},
+          {"Cos/float32", "", Pair<UnaryLoop>(unary, OneUnitHigh<Cos>)}};
+}
+}
+"""
+
+
+def test_a_wrong_or_slow_kernel_is_left_out(quick_wheel, shared_cli, stock, tmp_path):
+    """Cosine for sine, a square that takes its time, and two that are well within any tolerance."""
     work = next((shared_cli.home / "work").glob("*/build.ninja")).parent
     variant = planning.make_plan(Request(quick=True)).variants[0]
-    (tmp_path / "table.cc").write_text(
-        '#include "elementwise_loops.h"\n#include "table.h"\n#include <unistd.h>\nnamespace tfbuild {\n'
-        "extern const Family unary;\n"
-        "void Slow(const void* in, void* out, Index n) { usleep(300); RunUnary<float, Square>(in, out, n); }\n"
-        'const Candidate kCandidates[] = {{"Sin/float32", &unary, Unary<float, Cos>},\n'
-        '{"Square/float32", &unary, [] { return Erase<UnaryLoop>(Slow); }}, {}};\n}\n'
-    )
-    objects = [work / f"{name}.o" for name in ("install", "threads", "outputs", "elementwise_kernels")]
+    objects = [*work.glob("objects/src/runtime/*.o"), work / "objects/src/elementwise/kernels.cc.o"]
     package = stock.site_packages / "tensorflow"
     flags = [
         "-std=c++17",
         "-w",
         "-DEigen=Other",
-        f"-I{REPOSITORY}/tfbuild/build/quick/src",
+        f"-I{sources.root()}",
         f"-I{package}/include",
         *variant.copts,
     ]
     link = [*objects, f"-L{package}", "-l:libtensorflow_framework.so.2"]
-    (tmp_path / "trial.so").write_bytes(wheels.library((tmp_path / "table.cc").read_text(), *flags, *link))
+    (tmp_path / "trial.so").write_bytes(wheels.library(WRONG_KERNELS, *flags, *link))
     table = {kernel.op: kernel for kernel in recipes.kernels()}
     chosen = selection.measured(
-        [generate.Candidate(table[op], "float32", "x") for op in ("Sin", "Square")],
+        [generate.Candidate(table[op], "float32", "x") for op in ("Sin", "Square", "Sqrt", "Cos")],
         tmp_path / "trial.so",
         stock,
     )
-    assert (chosen.winners, [result.outcome for result in chosen.results]) == ((), ["wrong", "not faster"])
+    assert chosen.winners == ()
+    assert [result.outcome for result in chosen.results] == ["wrong", "not faster", "wrong", "wrong"]
+    assert "stock keeps the property" in chosen.results[-1].detail
 
 
-def test_clang_takes_the_square_root_of_a_denormal(stock):
-    needs.x86("avx512f")
-    plan = planning.make_plan(Request(quick=True, compiler=str(needs.program("clang++-19"))))
-    generate.write(plan, {plan.variants[0]: []}, "trial")
-    work = Path(plan.work)
-    (work / "tensorflow").symlink_to(stock.site_packages / "tensorflow")
-    (work / "root.cc").write_text(
-        '#include "functions.h"\nint main(int count, char**) {\n'
-        "  volatile float tiny = 1e-40f;\n  _mm_setcsr(_mm_getcsr() | 0x8040);  // As TensorFlow does.\n"
-        "  return tfbuild::Sqrt()(_mm512_set1_ps(tiny))[count] != 0;\n}\n"
-    )
-    flags = re.search(r"flags = (-O3 .*)", (work / "build.ninja").read_text())[1].split()
-    subprocess.run(["clang++-19", "-std=c++17", "-w", "-Isrc", *flags, "root.cc"], cwd=work, check=True)
-    assert subprocess.run([work / "a.out"]).returncode == 0
+def test_clang_compiles_the_loops_for_avx512_without_a_warning(stock, tmp_path):
+    needs.x86()
+    chosen = [member for member in generate.candidates("all") if member.kernel.folder == "elementwise"]
+    command = [needs.program("clang++-19"), "-std=c++17", "-Wall", "-Wextra", "-Werror", "-march=x86-64-v4"]
+    command += [
+        f"-I{sources.root()}",
+        "-isystem",
+        stock.site_packages / "tensorflow/include",
+        "-fsyntax-only",
+    ]
+    (tmp_path / "loops.cc").write_text("".join(generate.loop_files(chosen).values()))
+    subprocess.run([*command, tmp_path / "loops.cc"], check=True)
 
 
 def test_compare_shows_it_op_by_op(quick_wheel, shared_cli):
@@ -220,8 +267,11 @@ def test_an_installed_tfbuild_builds_in_a_container_and_compares(shared_cli, eng
         ["pip", "install", "-p", tmp_path / "env", next(tmp_path.glob("dist/*.whl"))],
         "Cannot install tfbuild.",
     )
-    # Two rows keep the build short, and show that the installed recipes are the ones read.
-    table = next((tmp_path / "env").glob("lib/*/site-packages/tfbuild/**/kernels.toml"))
+    # Two rows keep the build short, and show that the installed kernels are the ones read.
+    kernels = next((tmp_path / "env").glob("lib/*/site-packages/tfbuild/data/kernels"))
+    for folder in set(sources.folders()) - sources.with_included(["elementwise"]):
+        files.remove_tree(kernels / folder)
+    table = kernels / "elementwise/table.toml"
     rows = re.findall(r'\{ op = "(?:Sin|Cos)".*', table.read_text())
     files.write(table, "\n".join(["kernel = [", *rows, "]"]))
 

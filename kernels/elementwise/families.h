@@ -22,9 +22,9 @@ constexpr Index kNarrowRow = 16;  // Up to here, only a repeated right-hand row 
 
 using SumLoop = void (*)(const void* const* terms, int term_count, void* out, Index begin, Index end);
 
-extern const Family<UnaryLoop> unary, cast;
+extern const Family<UnaryLoop> unary, approximated, cast;
 extern const Family<ChainLoop> chain;
-extern const Family<BinaryLoop> binary, gradient, bias_add;
+extern const Family<BinaryLoop> binary, power, gradient, bias_add;
 extern const Family<SumLoop> add_n;
 
 }  // namespace tfbuild

@@ -29,43 +29,63 @@ TFBUILD_INLINE V ApplyEigen(V x, More... more) {
   }
 }
 
-// `Ordinary` marks the lanes for which libmvec stays on its vector path.
-#define TFBUILD_EIGEN(Name, name, ordinary)                               \
-  struct Name : Function {                                                \
-    static constexpr const char* kName = #name;                           \
-    template <class V>                                                    \
-    TFBUILD_INLINE V operator()(V x) const {                              \
-      return ApplyEigen<Eigen::internal::scalar_##name##_op<Lane<V>>>(x); \
-    }                                                                     \
-    template <class V, class T = Lane<V>>                                 \
-    static TFBUILD_INLINE auto Ordinary(V x) {                            \
-      [[maybe_unused]] constexpr T tiny = std::numeric_limits<T>::min();  \
-      [[maybe_unused]] constexpr T huge = std::numeric_limits<T>::max();  \
-      return ordinary;                                                    \
-    }                                                                     \
+// NaN passes through these.
+template <class V>
+TFBUILD_INLINE V AtMost(V y, double high) {
+  return Splat<V>(high) < y ? Splat<V>(high) : y;
+}
+
+template <class V>
+TFBUILD_INLINE V AtLeast(V y, double low) {
+  return Splat<V>(low) > y ? Splat<V>(low) : y;
+}
+
+template <class V>
+TFBUILD_INLINE V Between(V y, double low, double high) {
+  return AtMost(AtLeast(y, low), high);
+}
+
+// An approximation may be a few units off, which is enough to leave the function's range: asin(sin(x)) would be NaN.
+// `Bounded` brings the result `y` back. `Ordinary` marks the lanes for which libmvec stays on its vector path.
+#define TFBUILD_EIGEN(Name, name, ordinary, bounded)                                  \
+  struct Name : Function {                                                            \
+    static constexpr const char* kName = #name;                                       \
+    template <class V>                                                                \
+    TFBUILD_INLINE V operator()(V x) const {                                          \
+      return Bounded(x, ApplyEigen<Eigen::internal::scalar_##name##_op<Lane<V>>>(x)); \
+    }                                                                                 \
+    template <class V, class T = Lane<V>>                                             \
+    static TFBUILD_INLINE auto Ordinary(V x) {                                        \
+      [[maybe_unused]] constexpr T tiny = std::numeric_limits<T>::min();              \
+      [[maybe_unused]] constexpr T huge = std::numeric_limits<T>::max();              \
+      return ordinary;                                                                \
+    }                                                                                 \
+    template <class V, class T = Lane<V>>                                             \
+    static TFBUILD_INLINE V Bounded([[maybe_unused]] V x, V y) {                      \
+      [[maybe_unused]] constexpr T epsilon = std::numeric_limits<T>::epsilon();       \
+      return bounded;                                                                 \
+    }                                                                                 \
   };
 
-TFBUILD_EIGEN(Exp, exp, Abs(x) < T(80))
-TFBUILD_EIGEN(Expm1, expm1, Abs(x) < T(80))
-TFBUILD_EIGEN(Log, log, (x >= tiny) & (x <= huge))
-TFBUILD_EIGEN(Log1p, log1p, (x > T(-1)) & (x <= huge))
-TFBUILD_EIGEN(Sin, sin, Abs(x) <= (sizeof(T) == 4 ? T(1e4) : huge))
-TFBUILD_EIGEN(Cos, cos, Abs(x) <= (sizeof(T) == 4 ? T(1e4) : huge))
-TFBUILD_EIGEN(Tan, tan, Abs(x) <= huge)
-TFBUILD_EIGEN(Asin, asin, Abs(x) <= T(1))
-TFBUILD_EIGEN(Acos, acos, Abs(x) <= T(1))
-TFBUILD_EIGEN(Atan, atan, x == x)
-TFBUILD_EIGEN(Sinh, sinh, x == x)
-TFBUILD_EIGEN(Cosh, cosh, x == x)
-TFBUILD_EIGEN(Tanh, tanh, Abs(x) <= huge)
-TFBUILD_EIGEN(Asinh, asinh, x == x)
-TFBUILD_EIGEN(Acosh, acosh, x == x)
-TFBUILD_EIGEN(Atanh, atanh, x == x)
-TFBUILD_EIGEN(Erf, erf, Abs(x) < T(1e30))
-TFBUILD_EIGEN(Erfc, erfc, Abs(x) < T(9))
-TFBUILD_EIGEN(Sigmoid, logistic, x == x)
-TFBUILD_EIGEN(Sqrt, sqrt, x == x)
-TFBUILD_EIGEN(Rsqrt, rsqrt, x == x)
+TFBUILD_EIGEN(Exp, exp, Abs(x) < T(80), y)
+TFBUILD_EIGEN(Expm1, expm1, Abs(x) < T(80), AtLeast(y, -1))
+TFBUILD_EIGEN(Log, log, (x >= tiny) & (x <= huge), y)
+TFBUILD_EIGEN(Log1p, log1p, (x > T(-1)) & (x <= huge), y)
+TFBUILD_EIGEN(Sin, sin, Abs(x) <= (sizeof(T) == 4 ? T(1e4) : huge), Between(y, -1, 1))
+TFBUILD_EIGEN(Cos, cos, Abs(x) <= (sizeof(T) == 4 ? T(1e4) : huge), Between(y, -1, 1))
+TFBUILD_EIGEN(Tan, tan, Abs(x) <= huge, y)
+TFBUILD_EIGEN(Asin, asin, Abs(x) <= T(1), Between(y, -M_PI_2, M_PI_2))
+TFBUILD_EIGEN(Acos, acos, Abs(x) <= T(1), Between(y, 0, M_PI))
+TFBUILD_EIGEN(Atan, atan, x == x, Between(y, -M_PI_2, M_PI_2))
+TFBUILD_EIGEN(Sinh, sinh, x == x, y)
+TFBUILD_EIGEN(Cosh, cosh, x == x, (x * x) < epsilon ? Splat<V>(1) : AtLeast(y, 1))
+TFBUILD_EIGEN(Tanh, tanh, Abs(x) <= huge, Between(y, -1, 1))
+TFBUILD_EIGEN(Asinh, asinh, x == x, y)
+TFBUILD_EIGEN(Acosh, acosh, x == x, y)
+TFBUILD_EIGEN(Atanh, atanh, x == x, y)
+TFBUILD_EIGEN(Erf, erf, Abs(x) < T(1e30), Between(y, -1, 1))
+TFBUILD_EIGEN(Erfc, erfc, Abs(x) < T(9), Abs(x) < epsilon / 8 ? Splat<V>(1) : Between(y, 0, 2))
+TFBUILD_EIGEN(Sigmoid, logistic, x == x, Between(y, 0, 1))
 
 template <class Mask>
 TFBUILD_INLINE bool All(Mask mask) {
@@ -111,12 +131,30 @@ struct Libmvec {
   }
   template <class V>
   TFBUILD_INLINE V operator()(V x) const {
-    return All(F::Ordinary(x)) ? MvecSymbol<F, Lane<V>>::call(x) : Mixed(x);
+    return F::Bounded(x, All(F::Ordinary(x)) ? MvecSymbol<F, Lane<V>>::call(x) : Mixed(x));
   }
   template <class V>
   static __attribute__((noinline)) V Mixed(V x) {
     const auto ordinary = F::Ordinary(x);
     return ordinary ? MvecSymbol<F, Lane<V>>::call(ordinary ? x : Splat<V>(0.5)) : F()(x);
+  }
+};
+
+// f(-x) = -f(x) to the last bit, which an approximation need not keep by itself.
+template <class F>
+struct Odd : F {
+  template <class V>
+  TFBUILD_INLINE V operator()(V x) const {
+    const V size = Abs(x);
+    return (V)((Words)F::operator()(size) ^ (Words)x ^ (Words)size);
+  }
+};
+
+template <class F>
+struct Even : F {
+  template <class V>
+  TFBUILD_INLINE V operator()(V x) const {
+    return F::operator()(Abs(x));
   }
 };
 
@@ -140,6 +178,8 @@ struct Libmvec {
 constexpr double kSeluScale = 1.0507009873554804934193349852946;
 constexpr double kSeluScaleAlpha = 1.7580993408473768599402175208123;
 
+TFBUILD_UNARY(Sqrt, SquareRoot(x))
+TFBUILD_UNARY(Rsqrt, T(1) / SquareRoot(x))
 TFBUILD_UNARY(Square, x* x)
 TFBUILD_UNARY(Neg, -x)
 TFBUILD_UNARY(Sign, x > zero ? Splat<V>(1) : x < zero ? Splat<V>(-1) : x == zero ? zero : x)
@@ -192,8 +232,6 @@ TFBUILD_BINARY(SeluGradKeepingNan, dy, y, y != y ? y : SeluGrad()(dy, y))  // As
 TFBUILD_BINARY(SoftplusGrad, dy, x, dy / (Exp()(-x) + T(1)))
 TFBUILD_BINARY(SoftsignGrad, dy, x, dy / ((Abs(x) + T(1)) * (Abs(x) + T(1))))
 
-TFBUILD_BINARY(EigenPow, x, y, (ApplyEigen<Eigen::internal::scalar_pow_op<T, T>>(x, y)))
-
 struct LibmvecPow {
   static constexpr const char* kName = "pow";
   template <class T>
@@ -202,13 +240,13 @@ struct LibmvecPow {
   }
   template <class V, class T = Lane<V>>
   TFBUILD_INLINE V operator()(V x, V y) const {
-    const auto power = MvecSymbol<LibmvecPow, T, T>::call;
+    const auto raise = MvecSymbol<LibmvecPow, T, T>::call;
     y = y == V{} ? V{} : y;  // Denormals compare equal to zero, and stock takes them for zero.
-    if (All(x > V{})) return power(x, y);
+    if (All(x > V{})) return raise(x, y);
     x = x == V{} ? x * V{} : x;
     // libmvec takes a negative base lane by lane, so its sign is dealt with here.
     const auto negative = (x < V{}) & (x >= std::numeric_limits<T>::lowest());
-    const V magnitude = power(negative ? -x : x, y);
+    const V magnitude = raise(negative ? -x : x, y);
     const V half = y * T(0.5);
     const V of_negative = Eigen::internal::pfloor(y) != y         ? Splat<V>(NAN)
                           : Eigen::internal::pfloor(half) != half ? -magnitude

@@ -14,11 +14,21 @@ bool RunUnary(OpKernelContext* context, UnaryLoop loop) {
   return true;
 }
 
+// Stock takes fewer values than fill one of its vectors to libm, which rounds correctly where an approximation may
+// not. Programs rely on that for scalars, as in int(log(1000.0) / log(10.0)), and there is no time to gain.
+bool IsTiny(OpKernelContext* context) {
+  constexpr Index kStockLanes = 8;
+  for (int i = 0; i < context->num_inputs(); ++i) {
+    if (context->input(i).NumElements() >= kStockLanes) return false;
+  }
+  return true;
+}
+
 // Block by block, so that each op finds the one before's result in the cache.
 bool RunChain(OpKernelContext* context, ChainLoop loop, const std::vector<std::string>& ops) {
   constexpr size_t kMostLinks = 8;
   const Tensor& in = context->input(0);
-  if (ops.empty() || ops.size() > kMostLinks || in.NumElements() == 0) return false;
+  if (ops.empty() || ops.size() > kMostLinks || IsTiny(context)) return false;
   UnaryLoop links[kMostLinks];
   for (size_t i = 0; i < ops.size(); ++i) {
     if (!(links[i] = loop(ops[i].c_str()))) return false;
@@ -133,6 +143,12 @@ bool RunAddN(OpKernelContext* context, SumLoop loop) {
 }  // namespace
 
 const Family<UnaryLoop> unary{[](OpKernelConstruction*) -> FastPath<UnaryLoop> { return RunUnary; }};
+const Family<UnaryLoop> approximated{[](OpKernelConstruction*) -> FastPath<UnaryLoop> {
+  return [](auto* context, auto loop) { return !IsTiny(context) && RunUnary(context, loop); };
+}};
+const Family<BinaryLoop> power{[](OpKernelConstruction*) -> FastPath<BinaryLoop> {
+  return [](auto* context, auto loop) { return !IsTiny(context) && RunBinary(context, loop); };
+}};
 const Family<ChainLoop> chain{[](OpKernelConstruction* op) -> FastPath<ChainLoop> {
   return [ops = Attribute<std::vector<std::string>>(op, "op_names", {})](auto* context, auto loop) {
     return RunChain(context, loop, ops);

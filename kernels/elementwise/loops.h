@@ -87,11 +87,18 @@ struct Terms {
   int count;
   Index begin;
 
+  // In stock's order: up to nine terms from the left, and then each further eight as a sum of their own.
   template <class Read>
   TFBUILD_INLINE Vector<T> Total(Read read) const {
-    Vector<T> sum = read(static_cast<const T*>(terms[0]) + begin);
-    for (int term = 1; term < count; ++term) sum += read(static_cast<const T*>(terms[term]) + begin);
-    return sum;
+    const auto sum_of = [&](int first, int end) {
+      Vector<T> sum = read(static_cast<const T*>(terms[first]) + begin);
+      for (int term = first + 1; term < end; ++term) sum += read(static_cast<const T*>(terms[term]) + begin);
+      return sum;
+    };
+    const int leading = (count - 2) % 8 + 2;
+    Vector<T> total = sum_of(0, leading);
+    for (int first = leading; first < count; first += 8) total += sum_of(first, first + 8);
+    return total;
   }
   TFBUILD_INLINE Vector<T> At(Index i) const {
     return Total([i](const T* term) { return Load(term + i); });

@@ -1,4 +1,4 @@
-// exp, log, sigmoid and tanh from Taylor series. They cover ordinary arguments only, which makes them much
+// exp, log, sigmoid, tanh, sin and cos from Taylor series. They cover ordinary arguments only, which makes them much
 // shorter than Eigen's; a vector that holds any other argument also goes through Eigen.
 #pragma once
 
@@ -107,8 +107,60 @@ struct LogSeries : Log {
   }
 };
 
+struct SineTerm {
+  static constexpr double At(int n) { return (n % 2 ? -1 : 1) * InverseFactorial::At(2 * n + 1); }
+};
+struct CosineTerm {
+  static constexpr double At(int n) { return (n % 2 ? -1 : 1) * InverseFactorial::At(2 * n); }
+};
+
+// |x| = n * pi / 2 + r, and the result is the sine or cosine of r. Each peak is then a cosine of almost zero, which
+// is 1 less something that is not negative. So it is exact, and never exceeded.
+template <class Base, bool kIsCosine>
+struct WaveSeries : Base {
+  // Without a fused multiply-add, r would lose its digits near the zeros.
+  template <class T>
+  static bool Prepare() {
+#if defined(__FMA__) || defined(__aarch64__)
+    return true;
+#else
+    return false;
+#endif
+  }
+
+  template <class V>
+  static TFBUILD_INLINE V Fast(V x) {
+    using F = Format<V>;
+    using Bits = typename F::Bits;
+    // pi / 2 as a sum of three numbers of the type.
+    constexpr double high = F::kIsFloat ? 0x1.921fb6p+0 : 0x1.921fb54442d18p+0;
+    constexpr double middle = F::kIsFloat ? -0x1.777a5cp-25 : 0x1.1a62633145c07p-54;
+    constexpr double low = F::kIsFloat ? -0x1.ee59dap-50 : -0x1.f1976b7ed8fbcp-110;
+    const V size = Abs(x), rounded = MulAdd(size, Splat<V>(M_2_PI), Splat<V>(F::kRounder)), n = rounded - F::kRounder;
+    const V r = MulAdd(n, Splat<V>(-low), MulAdd(n, Splat<V>(-middle), MulAdd(n, Splat<V>(-high), size)));
+    const V square = r * r;
+    const V sine = MulAdd(Polynomial<SineTerm, 1, F::kIsFloat ? 4 : 7>(square) * square, r, r);
+    const V cosine = MulAdd(Polynomial<CosineTerm, 1, F::kIsFloat ? 5 : 8>(square), square, Splat<V>(1));
+    const Bits quadrant = (Bits)rounded + (kIsCosine ? 1 : 0);
+    const Bits sign = (quadrant & 2) << (8 * sizeof(Lane<V>) - 2);
+    const Bits result = (Bits)((quadrant & 1) == 0 ? sine : cosine) ^ sign;
+    return (V)(kIsCosine ? result : result ^ (Bits)x ^ (Bits)size);
+  }
+
+  template <class V>
+  static TFBUILD_INLINE auto Ordinary(V x) {
+    return Abs(x) < Lane<V>(Format<V>::kIsFloat ? 1e5 : 1e9);
+  }
+};
+using SinSeries = WaveSeries<Sin, false>;
+using CosSeries = WaveSeries<Cos, true>;
+
 template <class F>
-struct Series : Function {
+struct Series {
+  template <class T>
+  static bool Prepare() {
+    return F::template Prepare<T>();
+  }
   template <class V>
   TFBUILD_INLINE V operator()(V x) const {
     return __builtin_expect(All(F::Ordinary(x)), true) ? F::Fast(x) : Mixed(x);

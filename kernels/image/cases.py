@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from tfbuild_child.kernel_cases import Case, Cases, Inputs, Shape
+from tfbuild_child.kernel_cases import Case, Cases, Claims, Inputs, Shape
 
 
 def _pixels(inputs: Inputs) -> Cases:
@@ -22,7 +22,7 @@ def _pixels(inputs: Inputs) -> Cases:
         )
         return [*cases, call(inputs.images((9, 9, 3)) * 255), *map(call, spoiled)]
 
-    return [call(inputs.images((32, 32, 3))), call(inputs.images((4, 224, 224, 3)))], others
+    return [call(inputs.images((32, 32, 3))), call(inputs.images((2, 224, 224, 3)))], others
 
 
 def _resize(inputs: Inputs) -> Cases:
@@ -79,3 +79,36 @@ def _warp(inputs: Inputs) -> Cases:
 
 
 FAMILIES = {"pixels": _pixels, "contrast": _pixels, "resize": _resize, "warp": _warp}
+
+
+def _range(inputs: Inputs) -> Claims:
+    """Values from 0 to 1 stay there, so that a later root or gamma correction is defined."""
+    amounts = (0.3, 0.9, 1) if inputs.op == "AdjustContrastv2" else (0.1, 1, 1.2, 5)
+    for image in (inputs.random.random((96, 96, 3), np.float32), inputs.images((64, 64, 3))):
+        for amount in amounts:
+            yield inputs.case(image, np.float32(amount)), lambda y: (y >= 0) & (y <= 1)
+
+
+def _greys(inputs: Inputs) -> Claims:
+    """An image of one grey, black and white included, stays as it is."""
+    for level in (0, 0.5, 1, 200, 255):
+        image = np.full((20, 30, 3), level, np.float32)
+        yield inputs.case(image, np.float32(0.7)), lambda y, level=level: y == level
+
+
+def _brightest_channel(inputs: Inputs) -> Claims:
+    image = inputs.random.random((64, 64, 3), np.float32)
+    yield inputs.case(image, np.float32(0.7)), lambda y: y.max(-1) == image.max(-1)
+
+
+def _darkest_channel(inputs: Inputs) -> Claims:
+    image = inputs.random.random((64, 64, 3), np.float32)
+    yield inputs.case(image, np.float32(0.7)), lambda y: y.min(-1) == image.min(-1)
+
+
+PROPERTIES = {
+    "range": _range,
+    "greys": _greys,
+    "brightest channel": _brightest_channel,
+    "darkest channel": _darkest_channel,
+}

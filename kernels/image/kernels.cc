@@ -17,9 +17,8 @@ bool RunPixels(OpKernelContext* context, PixelLoop loop, bool per_image) {
   if (context->num_inputs() > 1 && context->input(1).dims() != 0) return false;
   const float amount = context->num_inputs() > 1 ? *static_cast<float*>(context->input(1).data()) : 0;
   Tensor out;
-  if (!(std::abs(amount) < 1e3) ||
-      !context->allocate_temp(in.dtype(), in.shape(), &out, context->output_alloc_attr(0)).ok())
-    return false;
+  if (!(std::abs(amount) < 1e3) || context->output_alloc_attr(0).scope_id > 0) return false;
+  if (!Temporary(context, in.dtype(), in.shape(), &out)) return false;
   const Index pixels = in.NumElements() / 3,
               unit = per_image ? in.dim_size(in.dims() - 2) * in.dim_size(in.dims() - 3) : 1;
   std::atomic<bool> finite{true};

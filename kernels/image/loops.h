@@ -16,19 +16,30 @@ TFBUILD_INLINE Floats Smaller(Floats x, Floats y) { return x < y ? x : y; }
 TFBUILD_INLINE Floats UnitClamp(Floats x) { return Smaller(Larger(x, Floats{}), Splat<Floats>(1)); }
 
 struct Colour {
-  Floats value, range, sixths;  // The largest channel, its distance from the smallest, and the hue from 0 to 6.
+  Floats value, lowest, range;  // The largest channel, the smallest, and the distance between them.
 
-  TFBUILD_INLINE explicit Colour(const Floats* rgb) {
-    const Floats r = rgb[0], g = rgb[1], b = rgb[2];
-    value = Larger(r, Larger(g, b));
-    range = value - Smaller(r, Smaller(g, b));
-    const Floats start = r == value ? Floats{} : g == value ? Splat<Floats>(2) : Splat<Floats>(4);
-    const Floats turned = start + (r == value ? g - b : g == value ? b - r : r - g) / range;
-    sixths = range > 0.0f ? (turned < 0.0f ? turned + 6.0f : turned) : Floats{};
-  }
+  TFBUILD_INLINE explicit Colour(const Floats* rgb)
+      : value(Larger(rgb[0], Larger(rgb[1], rgb[2]))),
+        lowest(Smaller(rgb[0], Smaller(rgb[1], rgb[2]))),
+        range(value - lowest) {}
 
   TFBUILD_INLINE Floats Saturation() const { return value > 0.0f ? range / value : Floats{}; }
+
+  // From 0 to 1, rounded step by step as stock does.
+  TFBUILD_INLINE Floats Hue(const Floats* rgb) const {
+    const Floats r = rgb[0], g = rgb[1], b = rgb[2], scale = 1.0f / range * (1.0f / 6);
+    const Floats turned = r == value   ? scale * (g - b)
+                          : g == value ? scale * (b - r) + 2.0f / 6
+                                       : scale * (r - g) + 4.0f / 6;
+    return range > 0.0f ? (turned < 0.0f ? turned + 1.0f : turned) : Floats{};
+  }
 };
+
+// Exactly `low` for a share of 0, exactly `high` for 1, and never outside them: a pixel of -6e-8 would turn a later
+// gamma correction into NaN.
+TFBUILD_INLINE Floats Blend(Floats low, Floats high, Floats share) {
+  return share < 1.0f ? Smaller(low + share * (high - low), high) : high;
+}
 
 // How much of each channel a hue holds: a trapezium around the channel's own hue.
 TFBUILD_INLINE void Shares(Floats sixths, Floats* shares) {
@@ -40,25 +51,31 @@ TFBUILD_INLINE void Shares(Floats sixths, Floats* shares) {
 struct ShiftHue {
   static TFBUILD_INLINE void Apply(Floats* pixel, float turn) {
     const Colour colour(pixel);
-    const Floats shifted = colour.sixths + 6 * (turn - std::floor(turn));
-    Shares(shifted >= 6.0f ? shifted - 6.0f : shifted, pixel);
-    for (int c = 0; c < 3; ++c) pixel[c] = colour.value - colour.range * (1.0f - pixel[c]);
+    const Floats r = pixel[0], g = pixel[1], b = pixel[2], value = colour.value;
+    // In sixths of a turn, in which the primary colours are whole numbers.
+    const Floats start = r == value ? Floats{} : g == value ? Splat<Floats>(2) : Splat<Floats>(4);
+    const Floats hue = start + (r == value ? g - b : g == value ? b - r : r - g) / colour.range;
+    const Floats shifted = (hue < 0.0f ? hue + 6.0f : hue) + 6 * (turn - std::floor(turn));
+    Shares(colour.range > 0.0f ? (shifted >= 6.0f ? shifted - 6.0f : shifted) : Floats{}, pixel);
+    for (int c = 0; c < 3; ++c) pixel[c] = Blend(colour.lowest, value, pixel[c]);
   }
 };
 
 struct ScaleSaturation {
   static TFBUILD_INLINE void Apply(Floats* pixel, float scale) {
     const Colour colour(pixel);
-    const Floats stretch =
-        colour.range > 0.0f ? UnitClamp(colour.Saturation() * scale) * colour.value / colour.range : Floats{};
-    for (int c = 0; c < 3; ++c) pixel[c] = colour.value - (colour.value - pixel[c]) * stretch;
+    const Floats lowest = colour.value - UnitClamp(colour.Saturation() * scale) * colour.value;
+    // A grey has no range. Its share is NaN, for which `Blend` gives the largest channel.
+    for (int c = 0; c < 3; ++c) pixel[c] = Blend(lowest, colour.value, (pixel[c] - colour.lowest) / colour.range);
   }
 };
 
 struct RgbToHsv {
   static TFBUILD_INLINE void Apply(Floats* pixel, float) {
     const Colour colour(pixel);
-    pixel[0] = colour.sixths / 6.0f, pixel[1] = colour.Saturation(), pixel[2] = colour.value;
+    pixel[0] = colour.Hue(pixel);
+    pixel[1] = colour.Saturation();
+    pixel[2] = colour.value;
   }
 };
 

@@ -8,6 +8,8 @@ bool RunSoftmax(OpKernelContext* context, RowLoop loop) {
   const Tensor& in = context->input(0);
   if (in.dims() == 0 || in.NumElements() == 0) return false;
   const Index columns = in.dim_size(in.dims() - 1);
+  // A row falls to one thread, and stock can split it.
+  if (columns > 16 * kGrain && 2 * (in.NumElements() / columns) <= Threads(context)) return false;
   if (Tensor* out = Output(context, in.shape(), {0})) {
     Parallel(context, in.NumElements() / columns, RowsPerGrain(columns), [&](Index begin, Index end) {
       loop(At(in, begin * columns), At(*out, begin * columns), end - begin, columns);

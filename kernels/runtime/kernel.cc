@@ -47,15 +47,18 @@ bool Recycled(OpKernelContext* context, tensorflow::AllocatorAttributes attribut
 
 Tensor* Output(OpKernelContext* context, int index, const TensorShape& shape, std::initializer_list<int> reusable) {
   Tensor* output = nullptr;
-  for (const int input : reusable) {
-    if (context->forward_input_to_output_with_shape(input, index, shape, &output)) return output;
+  // For a small output, even these few steps would show.
+  if (shape.num_elements() >= static_cast<Index>(kSmallestRecycled / sizeof(double))) {
+    for (const int input : reusable) {
+      if (context->forward_input_to_output_with_shape(input, index, shape, &output)) return output;
+    }
+    Tensor recycled;
+    if (Recycled(context, context->output_alloc_attr(index), context->expected_output_dtype(index), shape, &recycled)) {
+      context->set_output(index, std::move(recycled));
+      return context->mutable_output(index);
+    }
   }
-  Tensor recycled;
-  if (Recycled(context, context->output_alloc_attr(index), context->expected_output_dtype(index), shape, &recycled)) {
-    context->set_output(index, std::move(recycled));
-    return context->mutable_output(index);
-  }
-  const auto status = context->allocate_output(index, shape, &output);
+  const auto status = context->forward_input_or_allocate_output(reusable, index, shape, &output);
   if (status.ok()) return output;
   context->SetStatus(status);
   return nullptr;

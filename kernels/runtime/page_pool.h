@@ -138,7 +138,6 @@ class PagePool {
     }
   }
 
-  // Once a period, the bounds also start again from what the program has needed since.
   void DropUnusedRanges(Clock::time_point now) {
     if (now - period_start_ < longest_idle_) return;
     period_start_ = now;

@@ -45,6 +45,21 @@ TFBUILD_INLINE V Abs(V x) {
   return Eigen::internal::pabs(x);
 }
 
+// Correctly rounded. Eigen's refines an estimate on some targets, and gives 7.0000005 for 49.
+template <class V>
+TFBUILD_INLINE V SquareRoot(V x) {
+  constexpr bool is_float = sizeof(Lane<V>) == 4;
+#if defined(__AVX512F__)
+  return is_float ? (V)_mm512_sqrt_ps((__m512)x) : (V)_mm512_sqrt_pd((__m512d)x);
+#elif defined(__AVX__)
+  return is_float ? (V)_mm256_sqrt_ps((__m256)x) : (V)_mm256_sqrt_pd((__m256d)x);
+#elif defined(__x86_64__)
+  return is_float ? (V)_mm_sqrt_ps((__m128)x) : (V)_mm_sqrt_pd((__m128d)x);
+#else
+  return is_float ? (V)vsqrtq_f32((float32x4_t)x) : (V)vsqrtq_f64((float64x2_t)x);
+#endif
+}
+
 template <class T>
 TFBUILD_INLINE Vector<T> Load(const T* from) {
   if constexpr (std::is_same_v<T, bfloat16>) {

@@ -22,7 +22,7 @@ def difference(
 ) -> str | None:
     """The worst disagreement in words, or None.
 
-    `exact` allows no difference but in the bits of a NaN.
+    `exact` allows no difference but in the bits of a NaN, and between a denormal and zero.
     `relative` and `accumulated` measure against each element, and tell the two zeros apart.
     `scaled` measures against the largest element, for results that come from cancellation.
     """
@@ -42,7 +42,7 @@ def difference(
             # TensorFlow flushes denormals to zero, so all that is near them counts as equal.
             allowed = (epsilons or _EPSILONS[tolerance]) * epsilon * size + 4 * tiny
             if tolerance == "exact":
-                allowed = 0
+                allowed = np.where((size < tiny) & (np.abs(actual) < tiny), np.inf, 0)
             same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
             wrong = ~(same | (finite & (np.abs(actual - expected) <= allowed)))
             if tolerance != "scaled":

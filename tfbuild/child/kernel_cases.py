@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import importlib.util
+import json
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -177,6 +178,12 @@ def _module(path: str) -> Any:
 
 
 def cases(spec: Spec) -> Cases:
+    return _cases(json.dumps(spec))
+
+
+@functools.lru_cache(maxsize=1)  # A kernel is checked and then timed, perhaps twice.
+def _cases(spec_as_json: str) -> Cases:
+    spec = json.loads(spec_as_json)
     found: Cases = _module(spec["cases"]).FAMILIES[spec["family"]](Inputs(spec))
     return found
 
