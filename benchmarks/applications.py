@@ -14,6 +14,7 @@ from benchmarks.common import Targets
 from tfbuild import files, paths
 from tfbuild.bench.model import Result
 from tfbuild.child.measure import APPLICATIONS
+from tfbuild.sandbox import environments
 from tfbuild.units import major_minor
 
 ARCHITECTURES = (
@@ -30,10 +31,15 @@ parser.add_argument("--again", action="store_true", help="measure even the model
 arguments = parser.parse_intermixed_args()
 
 
-def legacy_sides(stock):
-    with models.child_of(stock) as child:
+def under_legacy_keras(sides):
+    with models.child_of(sides[0]) as child:
         line = major_minor(child.call("imports.tensorflow"))
-    return models.sides(arguments, [f"tf-keras=={line}.*"], {"TF_USE_LEGACY_KERAS": "1"})
+    # Kept apart and without its dependencies, as it would install `tensorflow` over `tensorflow-cpu`.
+    folder = paths.area("envs") / f"tf-keras-{line}"
+    install = ["pip", "install", "--python", sides[0].python, "--no-deps", "--target", folder]
+    environments.uv([*install, f"tf-keras=={line}.*"], "Cannot install tf-keras.")
+    variables = {"TF_USE_LEGACY_KERAS": "1", "PYTHONPATH": str(folder)}
+    return [replace(side, variables=side.variables | variables) for side in sides]
 
 
 def kept_file(name):
@@ -54,11 +60,8 @@ def rows_of(name, sides):
         return results
     architecture = name
     if name == LEGACY:
-        name, architecture, sides = (
-            f"{LEGACY_ARCHITECTURE} under {LEGACY}",
-            LEGACY_ARCHITECTURE,
-            legacy_sides(sides[0]),
-        )
+        name, architecture = f"{LEGACY_ARCHITECTURE} under {LEGACY}", LEGACY_ARCHITECTURE
+        sides = under_legacy_keras(sides)
     options = {"mode": arguments.mode, "batch_size": arguments.batch_size}
     found = models.measure(APPLICATIONS + architecture, sides, arguments.rounds, name, **options)
     results = [replace(result, workload=name) for result in found]
@@ -79,5 +82,5 @@ with Targets() as targets:
         targets, [result for name in arguments.names for result in rows_of(name, sides)]
     )
     models.check_slowest(targets, timed, models.NOT_SLOWER)
-    models.check_largest(targets, "the first step", models.first_step_ratio, timed, models.MOST_FIRST_STEP)
+    models.check_first_steps(targets, timed)
     models.check_largest(targets, "peak memory", models.memory_ratio, timed, models.MOST_MEMORY)

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from statistics import geometric_mean
 
 from msgspec.structs import replace
 
@@ -29,7 +30,7 @@ def parser(description, rounds=statistics.LEAST_ROUNDS):
     return made
 
 
-def sides(arguments, extra=(), variables=None):
+def sides(arguments, extra=()):
     """Stock and the wheel, each in an environment that is kept for the next script."""
     is_python = Path(arguments.wheel).name == "python"
     if is_python and extra:
@@ -40,11 +41,11 @@ def sides(arguments, extra=(), variables=None):
         raise SystemExit(f"The wheel does not run here: {ours.obstacle}.")
     if is_python:
         ours = replace(ours, name="kernels", python=str(Path(arguments.wheel).absolute()))
-    variables = dict(variables or {})
+    variables = {}
     if arguments.avx2:
         if ours.manifest and any("avx512f" in target.features for target in ours.manifest.targets):
             raise SystemExit("--avx2 needs a wheel built with --target x86-64-v3.")
-        variables |= HELD_TO_AVX2
+        variables = HELD_TO_AVX2
     print(f"{ours.name} against {stock.name}", *(f"{name}={value}" for name, value in variables.items()))
     return [replace(side, variables=side.variables | variables) for side in (stock, ours)]
 
@@ -114,6 +115,14 @@ def check_agreement(targets, results):
 def check_largest(targets, name, ratio_of, results, most):
     if worst := max(results, key=ratio_of, default=None):
         targets.check(f"{name}, at worst ({worst.workload} {worst.mode})", ratio_of(worst), most=most)
+
+
+def check_first_steps(targets, results):
+    """A row's first step is a single timing on each side, so the mean is shown as well as the worst."""
+    if results:
+        mean = geometric_mean(map(first_step_ratio, results))
+        targets.check("the first step, on average", mean, most=MOST_FIRST_STEP)
+    check_largest(targets, "the first step", first_step_ratio, results, MOST_FIRST_STEP)
 
 
 def check_slowest(targets, results, least):

@@ -49,4 +49,4 @@ with Targets() as targets, tempfile.TemporaryDirectory() as scratch:
         if (result.workload, result.mode) == (ON_FILES, "training"):
             targets.check(f"{ON_FILES} in training", result.ratio, least=LEAST_TRAINING_ON_FILES)
     models.check_largest(targets, "peak memory", models.memory_ratio, timed, models.MOST_MEMORY)
-    models.check_largest(targets, "the first step", models.first_step_ratio, timed, models.MOST_FIRST_STEP)
+    models.check_first_steps(targets, timed)

@@ -23,7 +23,7 @@ TOLERANCES = {"float32": 1e-3, "bfloat16": 1e-1, "float16": 5e-2}
 # A wrong gradient is off by about its own size. In 16 bits a right one can be too, so those are not compared.
 GRADIENT_TOLERANCE = 0.25
 _LARGEST_ERROR = 1e30  # JSON has no infinity.
-_NUMBER = re.compile(r"[-+]?\d+\.\d+(?:e[-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(?<!\d)\d+\.\d+(?:e[-+]?\d+)?")
 
 
 def workloads(runtime: str = "tensorflow") -> list[str]:

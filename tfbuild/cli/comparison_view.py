@@ -44,7 +44,7 @@ def _show_table(results: list[Result], with_cases: bool) -> None:
 
 
 def _row(result: Result) -> list[output.Cell]:
-    verdict = (result.verdict.replace("_", " "), _STYLES[result.verdict])
+    verdict = (result.verdict.replace("_", " "), _STYLES.get(result.verdict, ""))
     if result.outputs_agree is False:
         verdict = ("DIFFERS", "bold red")
     return [
