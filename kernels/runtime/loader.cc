@@ -23,10 +23,17 @@ struct Feature {
 };
 struct Library {
   const char* file;
+  bool is_checked;  // Whether the machine that built it could run it.
   std::vector<Feature> features;
 };
+// The wheel that the libraries were compiled against. All is empty for stock.
+struct FullWheel {
+  const char* file;
+  const char* dist_info;
+  const char* framework_hash;
+};
 
-#include "libraries.h"  // kRelease, and kLibraries with the best one first.
+#include "libraries.h"  // kRelease, kFullWheel, and kLibraries with the best one first.
 
 std::string Content(const std::string& path) {
   std::string content;
@@ -81,20 +88,42 @@ bool GpuIsVisible() {
   return access("/dev/nvidiactl", F_OK) == 0 || access("/dev/nvhost-gpu", F_OK) == 0;
 }
 
-// A source build has the same version but may have another ABI. Stock is the manylinux wheel whose RECORD
-// lists the very library that is loaded.
-bool IsStock(const std::string& framework) {
+// Whether the RECORD in a .dist-info folder lists the very library that is loaded, with a hash that starts so.
+bool Lists(const std::string& info, const std::string& framework, const std::string& hash) {
   struct stat status;
   if (stat(framework.c_str(), &status) != 0) return false;
+  const std::string record = Content(info + "/RECORD");
+  const size_t row = record.find("tensorflow/libtensorflow_framework.so.2," + hash);
+  if (row == std::string::npos) return false;
+  const size_t size = record.rfind(',', record.find('\n', row)) + 1;
+  return std::strtoll(record.c_str() + size, nullptr, 10) == status.st_size;
+}
+
+// Builds with the same version may have different ABIs. Stock is the manylinux wheel without a local version.
+bool IsOurTensorFlow(const std::string& framework) {
+  const std::string site = Folder(framework) + "/../";
+  if (*kFullWheel.file) return Lists(site + kFullWheel.dist_info, framework, kFullWheel.framework_hash);
   for (const char* name : {"tensorflow", "tensorflow_cpu"}) {
-    const std::string info = Folder(framework) + "/../" + name + "-" + kRelease + ".dist-info/";
-    const std::string record = Content(info + "RECORD");
-    const size_t row = record.find("tensorflow/libtensorflow_framework.so.2,");
-    if (row == std::string::npos || Content(info + "WHEEL").find("manylinux") == std::string::npos) continue;
-    const size_t size = record.rfind(',', record.find('\n', row)) + 1;
-    if (std::strtoll(record.c_str() + size, nullptr, 10) == status.st_size) return true;
+    const std::string info = site + name + "-" + kRelease + ".dist-info";
+    if (Content(info + "/WHEEL").find("manylinux") != std::string::npos && Lists(info, framework, "")) return true;
   }
   return false;
+}
+
+bool IsSet(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value && *value && std::string(value) != "0";
+}
+
+// Applies lines of "OP/TYPE CANDIDATE", which `tfbuild install` writes once it has checked a library.
+void UseChoices(void* kernels, const std::string& choices) {
+  const auto use = reinterpret_cast<bool (*)(const char*, int)>(dlsym(kernels, "tfbuild_use"));
+  char kernel[128];
+  int candidate, length;
+  for (const char* next = choices.c_str(); std::sscanf(next, "%127s %d%n", kernel, &candidate, &length) == 2;
+       next += length) {
+    if (!use(kernel, candidate)) use(kernel, -1);
+  }
 }
 
 // Never freed: a program may ask during exit.
@@ -108,12 +137,13 @@ std::string Load() {
   const auto version = api ? reinterpret_cast<const char* (*)()>(dlsym(api, "TF_Version")) : nullptr;
   std::string release = version ? version() : "";
   release.erase(std::remove(release.begin(), release.end(), '-'), release.end());
-  if (version && release != kRelease) {
+  if (version && release != kRelease && !*kFullWheel.file) {
     return "they are for TensorFlow " + std::string(kRelease) + ", and this is " + release +
            ". Run `tfbuild wheel --quick` again";
   }
   link_map* loaded = nullptr;
-  if (!version || !framework || dlinfo(framework, RTLD_DI_LINKMAP, &loaded) != 0 || !IsStock(loaded->l_name)) {
+  if (!version || !framework || dlinfo(framework, RTLD_DI_LINKMAP, &loaded) != 0 || !IsOurTensorFlow(loaded->l_name)) {
+    if (*kFullWheel.file) return "they are for " + std::string(kFullWheel.file) + ", and this is another build";
     return "they are for the stock TensorFlow " + std::string(kRelease) + " wheel, and this is another build";
   }
   if (CanUseGpu(loaded->l_name) && GpuIsVisible())
@@ -122,6 +152,7 @@ std::string Load() {
   Dl_info self;
   dladdr(reinterpret_cast<void*>(&Load), &self);
   std::string lacking;
+  bool awaits_check = false;
   for (const Library& library : kLibraries) {
     const auto missing = std::find_if_not(library.features.begin(), library.features.end(), Has);
     if (missing != library.features.end()) {
@@ -129,11 +160,19 @@ std::string Load() {
       continue;
     }
     loaded_library = Folder(self.dli_fname) + "/../tfbuild_kernels/" + library.file;
+    const std::string choices = library.is_checked ? "" : Content(loaded_library + ".choices");
+    if (!library.is_checked && choices.empty() && !IsSet("TFBUILD_ALLOW_UNCHECKED_KERNELS")) {
+      awaits_check = true;
+      continue;
+    }
     void* kernels = dlopen(loaded_library.c_str(), RTLD_NOW);
     if (!kernels) return dlerror();
     const auto install = reinterpret_cast<bool (*)()>(dlsym(kernels, "tfbuild_install"));
-    return install && install() ? "" : "this TensorFlow's kernel registry is not as expected";
+    if (!install || !install()) return "this TensorFlow's kernel registry is not as expected";
+    UseChoices(kernels, choices);
+    return "";
   }
+  if (awaits_check) return "the machine that built them could not check them. Run `tfbuild install --check-only`";
   return "they need " + lacking + ", which this CPU lacks. Run `tfbuild wheel --quick` on this machine";
 }
 
@@ -146,8 +185,7 @@ void TF_InitKernel() {
   static bool has_run = false;  // TensorFlow may find the folder under several paths.
   if (has_run) return;
   has_run = true;
-  const std::string setting = std::getenv("TFBUILD_DISABLE_KERNELS") ? std::getenv("TFBUILD_DISABLE_KERNELS") : "";
-  if (!setting.empty() && setting != "0") {
+  if (IsSet("TFBUILD_DISABLE_KERNELS")) {
     reason = "TFBUILD_DISABLE_KERNELS is set";
     return;
   }

@@ -188,7 +188,8 @@ def _show_kernels(wheel: Path) -> None:
             by_outcome.setdefault(result.outcome, []).append(result.kernel)
         if blind := by_outcome.pop("not measured", None):
             output.paragraph(
-                f"{library.label}: {len(blind)} kernels. The choice was not measured: this machine cannot run them."
+                f"{library.label}: {len(blind)} kernels, which this machine cannot run. "
+                "`tfbuild install` checks and times them on one that can."
             )
             continue
         output.paragraph(

@@ -83,12 +83,8 @@ def _stored(plan: Plan, team: Store | None) -> Built | None:
 
     def serves(entry: Entry) -> bool:
         # Kernels that were picked blind are not good enough for a machine that can time them.
-        is_blind = (
-            any(
-                target.measured is False and plan.facts.host.cpu and plan.facts.host.cpu.has(*target.features)
-                for target in entry.manifest.targets
-            )
-            and plan.runs_its_tensorflow
+        is_blind = any(
+            target.measured is False and plan.runs_here(target.features) for target in entry.manifest.targets
         )
         fits = not any(fit.system_problems(entry.manifest, machine) for machine in plan.facts.targets)
         return entry.filename not in yanked and fits and not is_blind

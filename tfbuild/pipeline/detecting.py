@@ -31,9 +31,13 @@ def detect(files: Sequence[str] = (), tf: str | None = None) -> Detection:
         return Detection(machine, recipe, None, tuple(advice.advise(machine, recipe, option)))
     machine = host.describe(cuda=True)
     installed = _installed(machine)
-    return Detection(
-        machine, recipe, installed, (*advice.about_environment(installed), *advice.advise(machine, recipe))
-    )
+    remarks = advice.about_environment(installed)
+    if installed and machine.cpu:
+        from tfbuild.wheels import unchecked
+
+        if unchecked.find(pythons.active().site_packages, machine.cpu):
+            remarks.append(unchecked.ADVICE)
+    return Detection(machine, recipe, installed, (*remarks, *advice.advise(machine, recipe)))
 
 
 def _installed(machine: Machine) -> tuple[InstalledWheel, ...]:

@@ -7,6 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tfbuild import events, files
+from tfbuild.builders.kernels import first_use
+from tfbuild.builders.kernels.selection import Selection
 from tfbuild.cache import choice, store
 from tfbuild.cache.blob_store import BlobStore, file_key
 from tfbuild.cache.choice import Choice, Offer, Wanted
@@ -18,7 +20,7 @@ from tfbuild.machine.model import Gpu, Python
 from tfbuild.pipeline import pairing, planning, sharing
 from tfbuild.plan import release
 from tfbuild.records import Record
-from tfbuild.wheels import fit, full_wheel, install, known_faults, stock
+from tfbuild.wheels import fit, full_wheel, install, known_faults, stock, unchecked
 from tfbuild.wheels.install import Change
 from tfbuild.wheels.manifest import Manifest
 
@@ -173,15 +175,27 @@ def _warn_of_idle_gpu(manifest: Manifest, python: Python, gpu: Gpu) -> None:
         )
 
 
-def install_best(
-    cache: Store, needs: Needs, *, fallback: bool = False, dry_run: bool = False, check: bool = True
-) -> Outcome:
+def _environment(needs: Needs) -> Python:
     host.require_linux("install")
     python = pythons.chosen(needs.python)
     if python.path is None:
         raise UsageError(
             f"Python {python.version} names no environment to install into.", "Give --python a path."
         )
+    return python
+
+
+def check_installed(needs: Needs) -> Selection | None:
+    """Checks kernels that were built for another machine and installed unchecked. None where there are none."""
+    python = _environment(needs)
+    with install.exclusively(python):
+        return first_use.check(python)
+
+
+def install_best(
+    cache: Store, needs: Needs, *, fallback: bool = False, dry_run: bool = False, check: bool = True
+) -> Outcome:
+    python = _environment(needs)
     found, wanted = pick(cache, needs)
     entry = found.entry
     if entry is None and not fallback:
@@ -205,12 +219,17 @@ def install_best(
 
     def checks() -> None:
         if check and runs_here:
+            first_use.check(python)
             install.check_import(python, "lite" if is_lite else "tensorflow")
 
     with install.exclusively(python):
         change = plan()
         if not change.is_installed:
             install.apply(python, change, _wheels_to_install(cache, found, change), checks)
+        elif check and runs_here:
+            first_use.check(python)
+    if any(unchecked.find(python.site_packages, machine.cpu) for machine in wanted.machines if machine.cpu):
+        events.warn(unchecked.ADVICE)
     return Outcome(found, change, python)
 
 

@@ -5,17 +5,20 @@ cannot be cached, so a link to it is kept.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from tfbuild import files, paths
+from tfbuild.builders.kernels import first_use
 from tfbuild.cache import locations, store
 from tfbuild.errors import InputError
 from tfbuild.machine import host
+from tfbuild.machine.model import Python
 from tfbuild.pipeline.sharing import local_path
-from tfbuild.wheels import fit, identify
+from tfbuild.sandbox.environments import Environment
+from tfbuild.wheels import fit, identify, stock
 from tfbuild.wheels.identify import Wheel
 from tfbuild.wheels.manifest import Against
 
@@ -102,6 +105,14 @@ def whole(path: Path) -> Wheel:
         default=None,
     )
     return replace(wheel, partner=best)
+
+
+def environment(wheel: Wheel, python: Python, extra: Sequence[str] = ()) -> Environment:
+    """Installs a wheel and what goes with it as `install` would, in an environment of tfbuild's own."""
+    made = stock.wheel_environment(wheel, python, extra)
+    with files.locked(made.folder, wheel.path.name):
+        first_use.check(Python(python.version, str(made.python), (str(made.site_packages),)))
+    return made
 
 
 def to_share(path: Path) -> list[Path]:

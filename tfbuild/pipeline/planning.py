@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tfbuild import files, paths
+from tfbuild import paths
 from tfbuild.build.runners import engines
 from tfbuild.builders.kernels import sources
 from tfbuild.errors import Refused, UsageError
@@ -92,7 +92,11 @@ def _with_full_wheel(
             f"--python is {python.version}, but --against is for Python {manifest.python}.",
             "Leave out --python.",
         )
-    full = FullWheel(str(path.absolute()), files.sha256(path), manifest.arch, manifest.targets[0].features)
+    known = full_wheel.reference(wheel)
+    needed = manifest.targets[0].features
+    full = FullWheel(
+        str(path.absolute()), known.sha256, manifest.arch, needed, known.dist_info, known.framework
+    )
     return request, stock.python_for(manifest, python), full
 
 

@@ -131,6 +131,9 @@ class FullWheel(Record, frozen=True):
     sha256: str
     arch: str
     features: tuple[str, ...]  # Empty where they are not known.
+    # How the loader knows it once it is installed: its .dist-info folder, and its framework library's hash there.
+    dist_info: str
+    framework: str
 
 
 class Facts(Record, frozen=True):
@@ -213,13 +216,11 @@ class Plan(Record, frozen=True):
     def copts(self) -> tuple[str, ...]:
         return self.variants[0].copts
 
-    @property
-    def runs_its_tensorflow(self) -> bool:
-        """Whether this machine runs the TensorFlow that a quick build times its kernels in."""
+    def runs_here(self, needed: tuple[str, ...]) -> bool:
+        """Whether this machine can check and time kernels that need these CPU features."""
         full, cpu = self.facts.against, self.facts.host.cpu
-        if cpu is None:
-            return False
-        return cpu.has(*(full.features if full else features.of_stock(self.facts.recipe, self.arch)))
+        of_tensorflow = full.features if full else features.of_stock(self.facts.recipe, self.arch)
+        return cpu is not None and cpu.has(*needed, *of_tensorflow)
 
     @property
     def has_add_on(self) -> bool:

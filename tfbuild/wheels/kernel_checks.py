@@ -43,7 +43,7 @@ def _graph_faults(child: Child, reference: Child) -> Iterator[str]:
 def in_use(subject: Subject) -> Iterator[Check]:
     library, report = library_of(subject)
     specs = kernel_report.described(report)
-    plain = stock.stock_environment(stock.counterpart(subject.manifest), subject.python)
+    plain = stock.environment_without_kernels(subject.wheel, subject.python)
     idle: dict[str, set[str]] = {"off": set(), "on": set()}
     changed = []
     try:

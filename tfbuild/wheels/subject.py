@@ -22,6 +22,7 @@ class Subject:
         # A quick wheel stays off where it sees a GPU, and then nothing of it would be checked.
         self.variables = {"TF_CPP_MIN_LOG_LEVEL": "0", "TFBUILD_DISABLE_KERNELS": "0"}
         self.variables |= {"CUDA_VISIBLE_DEVICES": "-1"} if self.manifest.kind == "quick" else {}
+        self.variables["TFBUILD_ALLOW_UNCHECKED_KERNELS"] = "1"  # Running them is the point.
         self.target = fit.best_target(self.manifest, host.cpu())
 
     def child(self, variables: dict[str, str] | None = None, wrapper: Sequence[str] = ()) -> Child:

@@ -1,5 +1,6 @@
 """Writes the sources that come from the kernel tables, and the ninja file that builds them."""
 
+import json
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
@@ -118,10 +119,14 @@ def _libraries(plan: Plan, shipped: Sequence[Variant]) -> str:
             f'{{"{name}", {", ".join(map(str, table[name].cpuid or (0, 0, 0, 0)))}}}'
             for name in variant.features
         )
-        rows.append(f'{{"lib{folder_of(variant)}.so", {{{", ".join(needs)}}}}},')
+        is_checked = json.dumps(plan.runs_here(variant.features))
+        rows.append(f'{{"lib{folder_of(variant)}.so", {is_checked}, {{{", ".join(needs)}}}}},')
+    full = plan.facts.against
+    identity = (Path(full.path).name, full.dist_info, full.framework) if full else ("", "", "")
     return "\n".join(
         [
             f'const char kRelease[] = "{plan.release}";',
+            f"const FullWheel kFullWheel = {{{', '.join(map(json.dumps, identity))}}};",
             "const std::vector<Library> kLibraries = {",
             *rows,
             "};\n",

@@ -15,28 +15,32 @@ from tfbuild.errors import Refused
 from tfbuild.plan.model import Mount, Plan, Step, Variant
 from tfbuild.plan.steps import SYSTEM_PATH
 from tfbuild.sandbox.environments import Environment
-from tfbuild.wheels import kernel_report, pack, stock
+from tfbuild.wheels import identify, kernel_report, pack, stock
 from tfbuild.wheels.manifest import Manifest
 
 _METADATA = """\
 Metadata-Version: 2.1
 Name: tfbuild-kernels
 Version: 0
-Summary: CPU kernels for stock TensorFlow {release}, compiled by tfbuild
+Summary: CPU kernels for TensorFlow {release}, compiled by tfbuild
 Requires-Python: >=3.9
 
-Install it beside tensorflow or tensorflow-cpu {release}. TFBUILD_DISABLE_KERNELS=1 turns it off.
+Install it beside {tensorflow}. TFBUILD_DISABLE_KERNELS=1 turns it off.
 """
+_LICENCES = {
+    "TensorFlow-THIRD_PARTY_NOTICES.txt": "tensorflow/THIRD_PARTY_NOTICES.txt",
+    "TensorFlow-LICENSE": "tensorflow/include/LICENSE",
+}
 _NOTICE = """\
 The libraries in this wheel hold tfbuild's kernels and code from the headers of TensorFlow {release}:
 TensorFlow and Abseil (Apache-2.0), Eigen (MPL-2.0) and Protocol Buffers (BSD-3-Clause).
-Their terms are in the other files of this folder, copied from the stock wheel. The Eigen source is in
+Their terms are in the other files of this folder, copied from TensorFlow's wheel. The Eigen source is in
 that wheel's tensorflow/include folder, unchanged.
 """
 
 
 def run(plan: Plan, runner: Runner, log: BuildLog) -> tuple[Path, Manifest]:
-    environment = stock.stock_environment(stock.tensorflow(plan.release, plan.arch), plan.facts.python)
+    environment = _tensorflow(plan)
     candidates = generate.candidates(plan.request.kernels)
     sources.copy_to(Path(plan.work, "src"))
     generate.write(plan, dict.fromkeys(plan.variants, candidates), "trial")
@@ -44,12 +48,13 @@ def run(plan: Plan, runner: Runner, log: BuildLog) -> tuple[Path, Manifest]:
 
     selections: dict[Variant, Selection] = {}
     for variant in plan.variants:
-        if _runs_here(plan, variant):
+        if plan.runs_here(variant.features):
             library = Path(plan.work, generate.folder_of(variant), "trial.so")
             selections[variant] = selection.measured(candidates, library, environment)
         else:
             events.warn(
-                f"This machine cannot run {variant.label} code, so that choice of kernels was not measured."
+                f"This machine cannot run {variant.label} code, so `tfbuild install` will check and time "
+                "those kernels where they can run."
             )
             selections[variant] = selection.unmeasured(candidates)
     if not any(chosen.winners for chosen in selections.values()):
@@ -62,8 +67,12 @@ def run(plan: Plan, runner: Runner, log: BuildLog) -> tuple[Path, Manifest]:
     return _pack(plan, environment, selections)
 
 
-def _runs_here(plan: Plan, variant: Variant) -> bool:
-    return bool(plan.facts.host.cpu and plan.facts.host.cpu.has(*variant.features))
+def _tensorflow(plan: Plan) -> Environment:
+    """Installs the TensorFlow that the kernels are compiled against and timed in."""
+    python, full = plan.facts.python, plan.facts.against
+    if full:
+        return stock.wheel_environment(identify.wheel(Path(full.path)), python)
+    return stock.stock_environment(stock.tensorflow(plan.release, plan.arch, python=python), python)
 
 
 def _ninja(plan: Plan, environment: Environment, runner: Runner, log: BuildLog, title: str) -> None:
@@ -92,28 +101,29 @@ def _pack(
     folder = work / "unpacked"
     files.remove_tree(folder)
     licences = folder / "tfbuild_kernels.dist-info/licenses"
-    contents = generate.installed_files(plan, "kernels", folder) | {
-        licences / "TensorFlow-THIRD_PARTY_NOTICES.txt": environment.site_packages
-        / "tensorflow/THIRD_PARTY_NOTICES.txt",
-        licences / "TensorFlow-LICENSE": environment.site_packages / "tensorflow/include/LICENSE",
-    }
+    contents = generate.installed_files(plan, "kernels", folder)
+    for name, path in _LICENCES.items():
+        if (environment.site_packages / path).exists():  # A source build may lack one.
+            contents[licences / name] = environment.site_packages / path
     for destination, source in contents.items():
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, destination)
     files.write(licences / "NOTICE", _NOTICE.format(release=plan.release))
-    files.write(licences.parent / "METADATA", _METADATA.format(release=plan.release))
+    draft = finish.draft_manifest(plan)
+    requirements = [draft.against.requirement] if draft.against else []
+    tensorflow = draft.against.filename if draft.against else f"tensorflow or tensorflow-cpu {plan.release}"
+    files.write(licences.parent / "METADATA", _METADATA.format(release=plan.release, tensorflow=tensorflow))
     libraries = tuple(
         kernel_report.LibraryReport(f"lib{generate.folder_of(variant)}.so", variant.label, chosen.results)
         for variant, chosen in selections.items()
     )
     records.write_json(folder / kernel_report.PATH, kernel_report.KernelReport(libraries))
-    draft = finish.draft_manifest(plan)
     targets = tuple(
         replace(
             target,
             kernels=len({winner.name for winner in chosen.winners}),
-            measured=_runs_here(plan, variant),
+            measured=plan.runs_here(variant.features),
         )
         for target, (variant, chosen) in zip(draft.targets, selections.items(), strict=True)
     )
-    return pack.pack(folder, replace(draft, targets=targets), [], work)
+    return pack.pack(folder, replace(draft, targets=targets), requirements, work)
