@@ -155,7 +155,10 @@ building = together(
 
 
 def workload(*, multiple: bool) -> Callable[[F], F]:
-    names = "inception-v3 (the default), inception-resnet-v2, lstm, transformer, augment, math, pinn or fourier-features."
+    names = (
+        "inception-v3 (the default), resnet50, mobilenet-v2, efficientnet-b0, inception-resnet-v2, transformer, "
+        "lstm, convnet, augment, math, pinn, fourier-features or keras.applications.NAME."
+    )
     return click.option(
         "--workload", multiple=multiple, metavar="NAME", shell_complete=_complete_workload, help=names
     )

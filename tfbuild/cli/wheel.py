@@ -69,7 +69,7 @@ def command(
         _show(add_on.built)
     comparison = comparing.run_default(built.wheel, values["python"]) if compare else None
     if comparison and push and team:
-        job.publish(built.wheel)  # Again, for its measurements.
+        job.publish(built.wheel, again=True)  # For its measurements.
     if as_json:
         output.as_json(_as_data(built, add_on) | ({"results": comparison.results} if comparison else {}))
     elif comparison:
@@ -83,6 +83,7 @@ class _Job:
         self, settings: "Settings", team: "Store | None", push: bool, force: bool, folder: Path | None
     ) -> None:
         self.settings, self.team, self.push, self.force, self.folder = settings, team, push, force, folder
+        self._pushed: set[str] = set()
 
     def run(self, request: "Request") -> tuple["Built", "Attempt"]:
         """A full wheel is handed over before its add-on is begun, so that nothing in that can lose it."""
@@ -111,12 +112,14 @@ class _Job:
             self.publish(built.wheel)
         return building.copied_to(built, self.folder) if self.folder else built
 
-    def publish(self, wheel: Path) -> None:
+    def publish(self, wheel: Path, *, again: bool = False) -> None:
         from tfbuild import events
         from tfbuild.pipeline import pairing, sharing
 
         assert self.team
-        is_new = [sharing.push(self.team, half)[1] for half in pairing.to_share(wheel)]
+        halves = [half for half in pairing.to_share(wheel) if again or half.name not in self._pushed]
+        is_new = [sharing.push(self.team, half)[1] for half in halves]
+        self._pushed.update(half.name for half in halves)
         events.note(f"{'Pushed to' if any(is_new) else 'Already in'} {self.team.location}.")
 
 

@@ -24,7 +24,7 @@ def check_quick(facts: Facts, cpus: dict[str, Cpu]) -> None:
             raise Refused(
                 f"--quick adds to the stock wheel, which cannot run on {name}: it lacks "
                 f"{features.titles(cpu.arch, missing)}.",
-                "Make a full build instead: the same command without --quick.",
+                "Make a full build instead: the same command without --quick. For one that you have, give --against.",
             )
 
 
