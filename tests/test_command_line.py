@@ -124,6 +124,7 @@ def test_flags_then_variables_then_the_project_then_the_user(cli, home, tmp_path
             ("quick", False),
         ),
         ('quick = true\nremote-cache = "http://127.0.0.1:9"', [], {}, ("quick", False)),
+        ('package = "Lite"', [], {}, ("lite", False)),
         ("quick = true", ["--cuda-arch", "8.6"], {}, ("full", True)),
     ],
 )

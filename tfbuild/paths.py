@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from tfbuild.errors import InputError
+
 PACKAGE = Path(__file__).resolve().parent
 
 # Every folder that tfbuild makes in its home. `clean` touches nothing else.
@@ -20,12 +22,46 @@ AREAS = {
 OWNER_MARK = ".made-by-tfbuild"
 
 
+def expanded(path: str) -> Path:
+    """Replaces a leading `~` or `~NAME` with that user's home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise InputError(
+            f"Cannot find the home folder that {path} starts with.", "Write the path in full."
+        ) from None
+
+
+def user_home() -> Path | None:
+    """None for a user with neither HOME nor a passwd entry, as in many containers."""
+    try:
+        return Path.home()
+    except RuntimeError:
+        return None
+
+
 def home() -> Path:
     if chosen := os.environ.get("TFBUILD_HOME"):
-        return Path(chosen).expanduser().absolute()
+        return expanded(chosen).absolute()
+    if user_home() is None and not os.environ.get("XDG_CACHE_HOME"):
+        return _temporary_home()
     import platformdirs
 
     return platformdirs.user_cache_path("tfbuild")
+
+
+def _temporary_home() -> Path:
+    """Programs are run from the home, so a folder that another user has made or may write is not taken."""
+    import tempfile
+
+    folder = Path(tempfile.gettempdir(), f"tfbuild-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise InputError(
+            f"There is no home folder, and {folder} is not yours alone.", "Set TFBUILD_HOME or HOME."
+        )
+    return folder
 
 
 def area(name: str) -> Path:

@@ -74,5 +74,6 @@ def output_or_nothing(arguments: Arguments) -> str:
 
 def describe_exit(status: int) -> str:
     if status < 0:
-        return f"was killed by {signal.Signals(-status).name}"
+        names = {number.value: number.name for number in signal.Signals}  # Real-time signals have none.
+        return f"was killed by {names.get(-status, f'signal {-status}')}"
     return f"ended with status {status}"

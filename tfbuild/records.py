@@ -32,6 +32,10 @@ def parse_toml(content: str, origin: object) -> dict[str, Any]:
         return tomllib.loads(re.sub(r"(?m)^```\w*$", "", text.plain(content)))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{origin} is not valid TOML: {error}.", "Correct that line.") from None
+    except RecursionError:
+        raise InputError(f"{origin} nests its lists or tables too deeply.", "Correct that value.") from None
+    except ValueError:
+        raise InputError(f"{origin} holds a number that is far too long.", "Correct that value.") from None
 
 
 def convert(data: object, kind: type[T], origin: object) -> T:

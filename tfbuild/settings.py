@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from tfbuild import records, text
+from tfbuild import paths, records, text
 from tfbuild.errors import InputError
 from tfbuild.records import Table
 
@@ -13,6 +13,7 @@ SOURCE_MIRROR = "https://github.com/tensorflow/tensorflow/archive/refs/tags"
 BAZEL_MIRROR = "https://github.com/bazelbuild/bazel/releases/download"
 _PATH_KEYS = ("source", "deps", "bazel", "cuda-toolkit", "cache", "python", "compiler", "target", "against")
 _LIST_KEYS = ("target", "copt", "bazel-arg")
+_CHOICE_KEYS = ("kernels", "package", "runner")  # In any case, as their flags take them.
 _CUDA_DETAILS = {"cuda_arch", "cuda_version", "cuda_toolkit"}  # Each implies `cuda`.
 _BAZEL_INPUTS = {"source", "name", "bazel_arg"}
 BAZEL_TOOLS = {
@@ -71,7 +72,7 @@ class Settings(Table, frozen=True, rename="kebab"):
 
 
 def load(folder: Path | None = None) -> Settings:
-    layers = [_read(_user_file()), _project(folder or Path.cwd()), _environment()]
+    layers = [_user(), _project(folder or _current_folder()), _environment()]
     merged: dict[str, Any] = {}
     for layer in layers:
         if records.convert(layer, Settings, "The settings").cuda is False:
@@ -102,12 +103,21 @@ def overruled(flags: Mapping[str, object]) -> set[str]:
     return found
 
 
-def _user_file() -> Path:
-    if home := os.environ.get("TFBUILD_HOME"):
-        return Path(home).expanduser() / "config.toml"
+def _current_folder() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise InputError("The current folder has been deleted.", "Change to one that exists.") from None
+
+
+def _user() -> dict[str, Any]:
+    if os.environ.get("TFBUILD_HOME"):
+        return _read(paths.home() / "config.toml")
+    if paths.user_home() is None and not os.environ.get("XDG_CONFIG_HOME"):
+        return {}
     import platformdirs
 
-    return platformdirs.user_config_path("tfbuild") / "config.toml"
+    return _read(platformdirs.user_config_path("tfbuild") / "config.toml")
 
 
 def _project(start: Path) -> dict[str, Any]:
@@ -117,7 +127,8 @@ def _project(start: Path) -> dict[str, Any]:
             return _read(folder / "tfbuild.toml")
         project = folder / "pyproject.toml"
         if project.is_file() and "tool.tfbuild" in (content := text.read(project)):
-            table = records.parse_toml(content, project).get("tool", {}).get("tfbuild")
+            tools = records.parse_toml(content, project).get("tool")
+            table = tools.get("tfbuild") if isinstance(tools, dict) else None
             if isinstance(table, dict):
                 return _checked(table, project)
         if (folder / ".git").exists():
@@ -151,6 +162,10 @@ def _normalised(table: dict[str, Any], path: Path, list_keys: tuple[str, ...]) -
         values = value if isinstance(value, list) else [value]
         if any(isinstance(item, float) for item in values):
             raise InputError(f"{path}: {name} is a number, and TOML reads 3.10 as 3.1.", "Put it in quotes.")
+        if any(isinstance(item, str) and "\0" in item for item in values):
+            raise InputError(f"{path}: {name} holds a null character.", "Correct that value.")
+        if key in _CHOICE_KEYS:
+            values = [item.lower() if isinstance(item, str) else item for item in values]
         if key in _PATH_KEYS:
             values = [_anchored(key, item, path.parent) if isinstance(item, str) else item for item in values]
         found[key] = values if isinstance(value, list) or key in list_keys else values[0]
@@ -160,9 +175,10 @@ def _normalised(table: dict[str, Any], path: Path, list_keys: tuple[str, ...]) -
 def _anchored(key: str, value: str, folder: Path) -> str:
     if "://" in value or value.startswith("git@"):
         return value
-    path = folder / Path(value).expanduser()
+    path = folder / paths.expanded(value)
     may_be_a_name = key in ("python", "compiler", "target", "bazel") and "/" not in value
-    return value if may_be_a_name and not path.is_file() else str(path)
+    # Unlike Path.is_file, this takes a name that is too long for a file.
+    return value if may_be_a_name and not os.path.isfile(path) else str(path)  # noqa: PTH113
 
 
 def _environment() -> dict[str, Any]:

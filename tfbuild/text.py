@@ -45,7 +45,7 @@ def decode(data: bytes) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError:
         text = data.decode("cp1252" if encoding == "utf-8-sig" else encoding, errors="replace")
-    return re.sub(r"\r+\n|\r", "\n", text)
+    return re.sub(r"(?<!\r)\r++\n", "\n", text).replace("\r", "\n")
 
 
 def plain(text: str) -> str:

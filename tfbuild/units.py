@@ -6,19 +6,20 @@ import re
 from tfbuild.errors import UsageError
 
 GIB = 1 << 30
+_MOST_DIGITS = 18  # int() refuses a few thousand.
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def parse_size(text: str) -> int:
     """Bytes. As in Docker, `8G`, `8GB` and `8GiB` all mean 8 x 1024^3."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(?:i?b?)", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([kmgt]?)(?:i?b?)", text.strip().lower())
     if not match:
         raise UsageError(f"'{text}' is not a size.", "Write it like 512M or 16G.")
     return int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
 
 
 def parse_duration(text: str) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([a-z]*)", text.strip().lower())
     if not match or match[2] not in _SECONDS:
         raise UsageError(f"'{text}' is not a duration.", "Write it like 90s, 5m, 12h or 30d.")
     return float(match[1]) * _SECONDS[match[2]]
@@ -42,7 +43,7 @@ def show_duration(seconds: float) -> str:
 def numbers(version: str) -> tuple[int, ...]:
     """The leading numbers of a version, for comparing: `570.86.15` gives (570, 86, 15)."""
     match = re.match(r"\d+(?:\.\d+)*", version)
-    return tuple(map(int, match[0].split("."))) if match else ()
+    return tuple(int(part[:_MOST_DIGITS]) for part in match[0].split(".")) if match else ()
 
 
 def major_minor(version: str) -> str:

@@ -27,7 +27,7 @@ class Pin(Record, frozen=True):
 
 def given(source: str, release: str | None) -> Path:
     """A folder that holds what `--source` names. The user's own folder is only ever read."""
-    path = Path(source).expanduser().absolute()
+    path = paths.expanded(source).absolute()
     if path.is_dir():
         return path
     if path.is_file():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from tfbuild.cache.store import Entry
 from tfbuild.machine import features
@@ -83,7 +83,7 @@ _LOST_ON = {
 def _version(release: str) -> Version:
     try:
         return Version(release)
-    except InvalidVersion:
+    except ValueError:
         return Version("0")
 
 

@@ -17,6 +17,7 @@ from tfbuild.wheels.manifest import Manifest
 
 FILENAME = r"[A-Za-z0-9][A-Za-z0-9_.+!-]{0,200}\.whl"
 Filename = Annotated[str, Meta(pattern=rf"^{FILENAME}\Z")]
+Time = Annotated[float, Meta(ge=0, lt=253_402_300_800)]  # Seconds from 1970, up to the year 9999.
 Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
@@ -34,7 +35,7 @@ class Entry(Record, frozen=True):
     filename: Filename
     sha256: Sha256
     size: int
-    created: float
+    created: Time
     manifest: Manifest
     metadata_sha256: Sha256
     yanked: str | None = None

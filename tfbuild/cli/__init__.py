@@ -5,6 +5,7 @@ Commands import what they need when they run, so that `--help` stays quick.
 
 import errno
 import io
+import os
 import signal
 import sys
 from typing import NoReturn
@@ -56,7 +57,37 @@ def _fail(error: TfbuildError) -> NoReturn:
     sys.exit(error.exit_status)
 
 
+def _unexpected(error: Exception) -> TfbuildError:
+    """Turns a fault of tfbuild's own into one line, and saves its traceback for a report."""
+    import tempfile
+    import traceback
+
+    from tfbuild import paths, text
+
+    details = text.redact("".join(traceback.format_exception(error)))
+    summary = " ".join(text.redact(f"{type(error).__name__}: {error}").split())[:200]
+    try:
+        descriptor, name = tempfile.mkstemp(".log", "crash-", paths.area("logs"))
+        with os.fdopen(descriptor, "w", encoding="utf-8", errors="replace") as file:
+            file.write(f"tfbuild {__version__}\n{details}")
+    except (OSError, TfbuildError):
+        return TfbuildError(
+            f"tfbuild failed unexpectedly ({summary}).", "Please report it with these lines.", details
+        )
+    return TfbuildError(f"tfbuild failed unexpectedly ({summary}). Please report it with {name}")
+
+
+def _open_closed_streams() -> None:
+    """A closed standard stream becomes the null device, before some file takes its descriptor."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode))
+
+
 def main() -> None:
+    _open_closed_streams()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that containers are removed then too.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may know ASCII alone.
@@ -75,10 +106,12 @@ def main() -> None:
             hint = "Free some space (see `tfbuild clean`), or move TFBUILD_HOME. The same command then carries on."
             _fail(TfbuildError("The disk is full.", hint))
         if not error.filename:
-            raise
+            _fail(_unexpected(error))
         _fail(
             TfbuildError(
                 f"Cannot use {error.filename}: {error.strerror}.", "Check the path and its permissions."
             )
         )
+    except Exception as error:
+        _fail(_unexpected(error))
     sys.exit(status or 0)

@@ -31,6 +31,8 @@ def command(program: tuple[str, ...], file: Path | None, form: str | None, force
 
     if bool(program) == bool(form):
         raise click.UsageError("Give a command after --, or --print.")
+    if program and not program[0]:
+        raise click.UsageError("The command after -- is empty.")
     tuned = runtime_settings.load(file)
     mismatches = runtime_settings.mismatches(tuned, program[0] if program else None)
     is_applied = force or form is not None or not mismatches

@@ -8,7 +8,7 @@ from tfbuild.machine.model import Cpu
 
 HOW_TO_CAPTURE = "On that machine, run `lscpu > machine.txt` and pass the whole file."
 _LSCPU_JSON_FIELD = re.compile(r'"field"\s*:\s*"([^"]*?):?"\s*,\s*"data"\s*:\s*"([^"]*)"')
-_FIELD = re.compile(r"\s*([^\W\d][^:=\uff1a]{0,60}?)\s*[:=\uff1a]\s*(.*)")
+_FIELD = re.compile(r"\s*+([^\W\d][^:=\uff1a]{0,60}?)(?<!\s)\s*+[:=\uff1a]\s*(.*)")
 _WORDS = re.compile(r"[\w. \t,]+")
 _CUT_MARK = re.compile(r"(\.\.\.|\u2026|>|\$)\]?\s*$")
 _FLAG_KEYS = ("flags", "features")
@@ -91,7 +91,7 @@ def _unwrap(lines: tuple[str, ...]) -> set[str]:
 
 
 def is_mac(text: str) -> bool:
-    return bool(re.search(r"^\s*(machdep\.cpu|hw\.optional)\.", text, re.MULTILINE | re.IGNORECASE))
+    return bool(re.search(r"^[ \t]*(machdep\.cpu|hw\.optional)\.", text, re.MULTILINE | re.IGNORECASE))
 
 
 def parse(text: str) -> Cpu | None:

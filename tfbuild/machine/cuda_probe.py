@@ -82,7 +82,7 @@ def visible(gpus: Sequence[Gpu], choice: str, indexes_by_uuid: Mapping[str, int]
     shown: list[Gpu] = []
     for entry in (part.strip() for part in choice.split(",")):
         matches = [index for uuid, index in indexes_by_uuid.items() if entry and uuid.startswith(entry)]
-        index = int(entry) if entry.isdigit() else matches[0] if len(matches) == 1 else -1
+        index = int(entry[:9]) if entry.isdecimal() else matches[0] if len(matches) == 1 else -1
         if index not in by_index:
             break
         if by_index[index] not in shown:

@@ -35,10 +35,10 @@ _ERROR_TEXTS = {
     "failedtoinitializenvml": "failed",
     "unabletodeterminethedevicehandle": "failed",
 }
-_TABLE_GPU = re.compile(
-    r"\|\s*(\d+)\s+([^|]*?[a-z][^|]*?)\s+(?:on|off|n/a|wddm|tcc|mcdm)\s*\|", re.IGNORECASE
-)
-_LISTED_GPU = re.compile(r"^\s*GPU (\d+): (.+?) \(UUID", re.MULTILINE | re.IGNORECASE)
+_FIRST_CELL = re.compile(r"\|\s*+(\d{1,4})\s([^|]*+)\|")
+_PERSISTENCE_MODES = ("on", "off", "n/a", "wddm", "tcc", "mcdm")
+_LISTED_GPU = re.compile(r"^[ \t]*GPU (\d{1,4}): (.+?) \(UUID", re.MULTILINE | re.IGNORECASE)
+_LONGEST_ROW = 200
 _CSV_SHAPES = {
     "name": r"(NVIDIA|Tesla|GeForce|Quadro|TITAN) [\w ()-]+",
     "compute_cap": r"\d\d?\.\d",
@@ -94,21 +94,34 @@ def _squeezed(text: str) -> str:
 
 def _guess(name: str) -> str | None:
     table = recipes.cuda_table().gpus
-    return next((value for pattern, value in table.items() if re.search(pattern, name, re.IGNORECASE)), None)
+    return next(
+        (value for pattern, value in table.items() if re.search(pattern, name[:_LONGEST_ROW], re.IGNORECASE)),
+        None,
+    )
 
 
 def _table_rows(text: str) -> list[str]:
     """The rows of nvidia-smi's table, each on one line again."""
     rows: list[str] = []
     for line in filter(None, map(str.strip, text.split("\n"))):
-        last = rows[-1] if rows else ""
+        last = rows[-1] if rows and len(rows[-1]) < _LONGEST_ROW else ""
         bars = 2 if "nvidia-smi" in last.lower() else 4
         starts_row = re.match(r"\+|\|[-=]|\|\s*\d+\s+[a-z]", line, re.IGNORECASE)
-        if last.startswith("|") and last.count("|") < bars and len(last) < 200 and not starts_row:
+        if last.startswith("|") and last.count("|") < bars and not starts_row:
             rows[-1] += " " + line
         elif line[0] in "|+":
             rows.append(line)
     return rows
+
+
+def _named_in(row: str) -> Gpu | None:
+    """Reads a row that starts with a GPU's index, name and persistence mode."""
+    cell = _FIRST_CELL.match(row)
+    words = cell[2].split() if cell else []
+    name = " ".join(words[:-1])
+    if cell and re.search(r"[A-Za-z]", name) and words[-1].lower() in _PERSISTENCE_MODES:
+        return Gpu(name, index=int(cell[1]))
+    return None
 
 
 def _table_gpus(rows: list[str]) -> list[Gpu]:
@@ -117,10 +130,10 @@ def _table_gpus(rows: list[str]) -> list[Gpu]:
     for row in rows:
         if re.search(r"processes\s*:|mig devices", row, re.IGNORECASE):
             in_gpu = False
-        elif match := _TABLE_GPU.match(row):
-            gpus.append(Gpu(" ".join(match[2].split()), index=int(match[1])))
+        elif gpu := _named_in(row):
+            gpus.append(gpu)
             in_gpu = True
-        elif in_gpu and (memory := _find(r"mib/(\d+)mib", _squeezed(row))):
+        elif in_gpu and (memory := _find(r"mib/(\d{1,9})mib", _squeezed(row))):
             gpus[-1] = replace(gpus[-1], memory=int(memory) << 20)
         elif in_gpu and (mig := _find(r"(enabled|disabled)\|", _squeezed(row))):
             gpus[-1] = replace(gpus[-1], mig=mig == "enabled")
@@ -138,18 +151,20 @@ def _csv(text: str) -> tuple[list[Gpu], str | None]:
     start = next((at for at, line in enumerate(lines) if _is_csv_header(line)), None)
     if start is None:
         return _headless_csv(lines)
-    header, *rest = lines[start:]
-    while rest and not re.search(r"\d", rest[0]):
-        header += rest.pop(0)
-    columns = [re.sub(r"\[.*", "", name) for name in _squeezed(header).split(",")]
-    gpus, driver, pending = [], None, ""
-    for line in rest:
+    # Both the header and a row may be wrapped over several lines.
+    body = next((at for at in range(start + 1, len(lines)) if re.search(r"\d", lines[at])), len(lines))
+    columns = [re.sub(r"\[.*", "", name) for name in _squeezed("".join(lines[start:body])).split(",")]
+    gpus, driver, commas = [], None, 0
+    pending: list[str] = []
+    for line in lines[body:]:
         if not pending and "," not in line:
             continue
-        pending += " " + line
-        if pending.count(",") < len(columns) - 1:
+        pending.append(line)
+        commas += line.count(",")
+        if commas < len(columns) - 1:
             continue
-        row, pending = dict(zip(columns, pending.split(","), strict=False)), ""
+        row = dict(zip(columns, " ".join(pending).split(","), strict=False))
+        pending, commas = [], 0
         if gpu := _csv_gpu(row):
             gpus.append(gpu)
             driver = driver or _find(r"^(\d+\.\d+(?:\.\d+)?)$", _squeezed(row.get("driver_version", "")))
@@ -190,8 +205,8 @@ def _csv_gpu(row: dict[str, str]) -> Gpu | None:
     ]
     if typed and not any(re.match(r"\d|\[?n/a|\[not", value) for value in typed):
         return None  # Some other text with commas, further down.
-    memory = _find(r"^(\d+)", values.get("memory.total", ""))
-    index = _find(r"^(\d+)$", values.get("index", ""))
+    memory = _find(r"^(\d{1,9})(?!\d)", values.get("memory.total", ""))
+    index = _find(r"^(\d{1,4})$", values.get("index", ""))
     return Gpu(
         name=" ".join((row.get("name") or row.get("gpu_name") or "GPU").split()),
         capability=capability,

@@ -18,10 +18,14 @@ _REPORT_START = re.compile(r'\{\s*"(?:name|os|cpu|schema|advice)"\s*:')
 _GLIBC = re.compile(r"(?:^ldd \(.*\)|^glibc) (\d+\.\d+)", re.MULTILINE)
 
 
+def _normalised(pasted: str) -> str:
+    """Replaces full-width and other look-alike characters. In pieces, as a run of accents takes quadratic time."""
+    pieces = (pasted[start : start + 256] for start in range(0, len(pasted), 256))
+    return "".join(unicodedata.normalize("NFKC", piece) for piece in pieces)
+
+
 def parse(pasted: str, name: str) -> Machine:
-    content = _QUOTE_OR_FENCE.sub(
-        "", text.printable(unicodedata.normalize("NFKC", text.plain(pasted)))
-    ).replace("\\_", "_")
+    content = _QUOTE_OR_FENCE.sub("", text.printable(_normalised(text.plain(pasted)))).replace("\\_", "_")
     if reports := _reports(content, name):
         return replace(reports[0], name=name)
     try:

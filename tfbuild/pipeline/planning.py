@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tfbuild import paths
+from tfbuild import events, paths
 from tfbuild.build.runners import engines
 from tfbuild.builders.kernels import sources
 from tfbuild.errors import Refused, UsageError
@@ -36,11 +36,13 @@ def make_plan(request: Request) -> Plan:
         request = replace(request, quick=True)
     planner.check_request(request)
     if request.deps:
-        request = replace(request, deps=str(Path(request.deps).expanduser().resolve()))
+        request = replace(request, deps=str(paths.expanded(request.deps).resolve()))
     python = pythons.chosen(request.python)
     against = None
     if request.against:
-        request, python, against = _with_full_wheel(request, Path(request.against).expanduser(), python)
+        request, python, against = _with_full_wheel(request, paths.expanded(request.against), python)
+    elif request.quick:
+        _note_own_build(python)
     tree = _given_tree(request)
     name, recipe = release.choose(_wanted_release(request, tree, python))
     targets = described.machines(request.targets, request.glibc, gpus=request.cuda)
@@ -100,6 +102,15 @@ def _with_full_wheel(
     return request, stock.python_for(manifest, python), full
 
 
+def _note_own_build(python: Python) -> None:
+    for package in pythons.installed(python.site_packages, pythons.STOCK_NAMES):
+        if "+" in package.version:
+            events.note(
+                f"The environment holds a source build, {package.name} {package.version}, and this wheel is for stock. "
+                "To add the kernels to that build, give its wheel to --against."
+            )
+
+
 def _given_tree(request: Request) -> Tree | None:
     if not request.source:
         return None
@@ -152,7 +163,7 @@ def _engine(request: Request) -> Engine:
 def _local_toolkit(request: Request) -> Cuda:
     """A toolkit on this machine that can be built with: one with headers, not pip's run-time libraries."""
     if request.cuda_toolkit:
-        found = cuda_probe.libraries((), first=Path(request.cuda_toolkit).expanduser().resolve())
+        found = cuda_probe.libraries((), first=paths.expanded(request.cuda_toolkit).resolve())
         if found.toolkit is None:
             raise UsageError(
                 f"{request.cuda_toolkit} holds no bin/nvcc that runs.",

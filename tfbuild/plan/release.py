@@ -8,7 +8,7 @@ from tfbuild.plan.model import Remarks, Tree
 from tfbuild.recipes import Recipe
 from tfbuild.units import major_minor, numbers
 
-_RELEASE = re.compile(r"[vr]?(\d+)(?:\.(\d+|x))?(\.\d+)?(?:[-.]?(rc\d+))?")
+_RELEASE = re.compile(r"[vr]?(\d{1,4})(?:\.(\d{1,4}|x))?(\.\d{1,4})?(?:[-.]?(rc\d{1,4}))?")
 
 
 def choose(wanted: str | None) -> tuple[str, Recipe]:

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from tfbuild import text
+from tfbuild import paths, text
 from tfbuild.errors import InputError
 
 _TO_UV = {
@@ -29,8 +29,11 @@ def _files() -> list[Path]:
     shared = os.environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(os.pathsep)
     found = [*(Path(folder, "pip/pip.conf") for folder in shared), Path("/etc/pip.conf")]
     if not (chosen and Path(chosen).exists()):
-        config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        found += [Path.home() / ".pip/pip.conf", config / "pip/pip.conf"]
+        home = paths.user_home()
+        if home:
+            found.append(home / ".pip/pip.conf")
+        if config := os.environ.get("XDG_CONFIG_HOME") or (home and home / ".config"):
+            found.append(Path(config, "pip/pip.conf"))
     found.append(Path(os.environ.get("VIRTUAL_ENV") or sys.prefix, "pip.conf"))
     return [path for path in [*found, *([Path(chosen)] if chosen else [])] if path.is_file()]
 

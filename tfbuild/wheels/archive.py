@@ -2,8 +2,10 @@
 
 import base64
 import csv
+import errno
 import hashlib
 import io
+import lzma
 import shutil
 import stat
 import zipfile
@@ -23,6 +25,8 @@ MAX_MEMBERS = 100_000
 MAX_UNPACKED = 16 << 30
 MAX_METADATA = 16 << 20
 _AGAIN = "Download or build it again."
+# A bad bzip2 stream, an offset before the start, and names that no folder can hold.
+_CAUSED_BY_DAMAGE = (None, errno.EINVAL, errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR)
 
 
 @contextmanager
@@ -32,10 +36,21 @@ def opened(path: Path) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(path) as archive:
             _check_members(archive, path.name)
             yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        lzma.LZMAError,
+        EOFError,
+        NotImplementedError,
+        UnicodeDecodeError,
+    ) as error:
         raise InputError(f"{path.name} is cut off or damaged: {error}.", _AGAIN) from None
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.", "Check the path.") from None
+    except OSError as error:
+        if error.errno not in _CAUSED_BY_DAMAGE:
+            raise
+        raise InputError(f"{path.name} is cut off or damaged: {error.strerror or error}.", _AGAIN) from None
 
 
 def _check_members(archive: zipfile.ZipFile, name: str) -> None:
@@ -47,6 +62,10 @@ def _check_members(archive: zipfile.ZipFile, name: str) -> None:
         )
     for member in members:
         inside = PurePosixPath(member.filename.replace("\\", "/"))
+        if not member.filename:
+            raise InputError(f"{name} is damaged: it holds a file without a name.", _AGAIN)
+        if member.flag_bits & 1:
+            raise InputError(f"{name} is encrypted.", "Check that it is the right file.")
         if inside.is_absolute() or ".." in inside.parts:
             raise InputError(
                 f"{name} holds a path that leaves its folder: {member.filename}.", "Do not use it."
@@ -57,8 +76,6 @@ def _check_members(archive: zipfile.ZipFile, name: str) -> None:
                 raise InputError(
                     f"{name} holds a link that leaves its folder: {member.filename}.", "Do not use it."
                 )
-        if member.flag_bits & 1:
-            raise InputError(f"{name} is encrypted.", "Check that it is the right file.")
     if len({member.filename for member in members}) < len(members):
         raise InputError(f"{name} holds two files of the same name.", "Do not use it.")
 

@@ -2,8 +2,9 @@
 
 import struct
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tfbuild.errors import InputError
 from tfbuild.records import Record
@@ -13,6 +14,7 @@ MAGIC = b"\x7fELF"
 _MACHINES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64", "EM_386": "i686"}
 _SYMBOL = struct.Struct("<IBBHQQ")
 _WEAK = 2
+_MOST_VERSIONS = 2000
 
 
 class Library(Record, frozen=True):
@@ -30,26 +32,38 @@ def is_elf(path: Path) -> bool:
 
 
 def read(path: Path) -> Library:
-    from elftools.common.exceptions import ELFError
+    with path.open("rb") as file:
+        try:
+            return _parse(path, file)
+        except Exception as error:  # pyelftools trusts the file, and so fails with errors of every type.
+            raise InputError(
+                f"{path.name} is a damaged library: {error}.", "Build the wheel again."
+            ) from None
+
+
+def _parse(path: Path, file: IO[bytes]) -> Library:
     from elftools.elf.elffile import ELFFile
 
-    try:
-        with path.open("rb") as file:
-            elf: Any = ELFFile(file)
-            sections = {section.name: section for section in elf.iter_sections()}
-            tags = list(sections[".dynamic"].iter_tags()) if ".dynamic" in sections else []
-            needs = sections[".gnu.version_r"].iter_versions() if ".gnu.version_r" in sections else ()
-            usable = elf.elfclass == 64 and elf.little_endian
-            return Library(
-                path=path,
-                arch=_MACHINES.get(elf["e_machine"], str(elf["e_machine"])),
-                soname=next((tag.soname for tag in tags if tag["d_tag"] == "DT_SONAME"), None),
-                needed=tuple(tag.needed for tag in tags if tag["d_tag"] == "DT_NEEDED"),
-                versions=tuple(entry.name for _, entries in needs for entry in entries),
-                sections={name: (s["sh_offset"], s["sh_size"]) for name, s in sections.items() if usable},
-            )
-    except (ELFError, AttributeError, ValueError, OverflowError) as error:
-        raise InputError(f"{path.name} is a damaged library: {error}.", "Build the wheel again.") from None
+    elf: Any = ELFFile(file)
+    sections = {section.name: section for section in elf.iter_sections()}
+    places = {
+        name: (s["sh_offset"], s["sh_size"]) for name, s in sections.items() if s["sh_type"] != "SHT_NOBITS"
+    }
+    size = path.stat().st_size
+    if any(offset + length > size for offset, length in places.values()):
+        raise ValueError("a section lies past its end")
+    tags = list(sections[".dynamic"].iter_tags()) if ".dynamic" in sections else []
+    needs = sections[".gnu.version_r"].iter_versions() if ".gnu.version_r" in sections else ()
+    # A damaged count would repeat the last entry billions of times.
+    versions = (entry.name for _, entries in islice(needs, _MOST_VERSIONS) for entry in entries)
+    return Library(
+        path=path,
+        arch=_MACHINES.get(elf["e_machine"], str(elf["e_machine"])),
+        soname=next((tag.soname for tag in tags if tag["d_tag"] == "DT_SONAME"), None),
+        needed=tuple(tag.needed for tag in tags if tag["d_tag"] == "DT_NEEDED"),
+        versions=tuple(islice(versions, _MOST_VERSIONS)),
+        sections=places if elf.elfclass == 64 and elf.little_endian else {},
+    )
 
 
 def libraries_in(folder: Path) -> list[Library]:

@@ -7,6 +7,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from tfbuild import paths
 from tfbuild.errors import CommandError
 from tfbuild.machine.cpu_names import canonical_arch
 from tfbuild.machine.limits import read_or_nothing
@@ -17,7 +18,11 @@ _TIMEOUT = 5
 
 def _context_url() -> str | None:
     """The endpoint of the current `docker context`, which Docker Desktop and rootless Docker set."""
-    config = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+    home = paths.user_home()
+    folder = os.environ.get("DOCKER_CONFIG") or (home and home / ".docker")
+    if not folder:
+        return None
+    config = Path(folder)
     try:
         name = (
             os.environ.get("DOCKER_CONTEXT")
