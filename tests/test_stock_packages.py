@@ -83,6 +83,18 @@ def test_a_missing_package_is_not_blamed_on_the_network(tmp_path, monkeypatch, r
     assert "network" not in caught.value.hint
 
 
+@pytest.mark.parametrize(("requires", "expected"), [([], "tensorflow-cpu"), (["tensorflow"], "tensorflow")])
+def test_an_extra_package_brings_no_second_tensorflow(tmp_path, monkeypatch, requires, expected):
+    for name, release in (("tensorflow-cpu", "2.21.0"), ("tensorflow", "2.21.0"), ("tensorflow", "2.22.0")):
+        wheels.tiny(tmp_path / "links", kind="full", name=name, tensorflow=release)
+    wheels.tiny(tmp_path / "links", name="extra", requirements=requires)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("UV_FIND_LINKS", str(tmp_path / "links"))
+    made = stock.stock_environment(["tensorflow-cpu==2.21.0"], pythons.at(sys.executable), ["extra"])
+    present = pythons.installed([str(made.site_packages)], pythons.STOCK_NAMES)
+    assert [(package.name, package.version[:6]) for package in present] == [(expected, "2.21.0")]
+
+
 def test_an_index_that_does_not_answer_is_blamed(monkeypatch):
     monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
     monkeypatch.setenv("UV_INDEX_URL", "http://127.0.0.1:9/simple")

@@ -137,7 +137,7 @@ def sides_for(names: Sequence[str], stage: Stage, options: Options) -> list[Side
         label = name if _label(wheels[name]) in sides else _label(wheels[name])
         problems = fit.problems(manifest, host.describe(), None)
         python = stock.python_for(manifest, pythons.chosen(stage.python))
-        path = "" if problems else str(stock.wheel_environment(wheels[name], python, stage.extra).python)
+        path = "" if problems else str(pairing.environment(wheels[name], python, stage.extra).python)
         sides[label] = replace(
             baseline,
             name=label,

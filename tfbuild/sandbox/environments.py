@@ -85,6 +85,27 @@ def check_available(python: Python) -> None:
         _create(python, Path(folder, "probe"))
 
 
+def resolved_names(python: Python, requirements: Sequence[str]) -> set[str]:
+    """Lists the packages that these requirements bring in. The answer is kept, as their environment is."""
+    memo = paths.area("memo") / f"resolved-{files.digest_of([python.version, list(requirements)])[:16]}.txt"
+    if not memo.exists():
+        with tempfile.TemporaryDirectory(dir=paths.area("envs")) as folder:
+            listing = Path(folder, "requirements.in")
+            listing.write_text("\n".join(requirements), encoding="utf-8")
+            command = [
+                "pip",
+                "compile",
+                "--python",
+                interpreter(python),
+                "--no-header",
+                "--no-annotate",
+                str(listing),
+            ]
+            pins = uv(command, f"Cannot install {', '.join(requirements)}.")
+        files.write(memo, "\n".join(re.findall(r"(?m)^[\w.-]+", pins)))
+    return set(memo.read_text().split())
+
+
 def _identity(requirement: str | Path) -> object:
     if isinstance(requirement, Path):
         return [requirement.name, files.sha256(requirement)]

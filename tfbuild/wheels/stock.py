@@ -73,7 +73,16 @@ def _helpers(is_lite: bool) -> list[str]:
     return ["flatbuffers"] if is_lite else []  # The checks and workloads write their Lite models with it.
 
 
+def _suited_to(extra: Sequence[str], requirements: Sequence[str], python: Python) -> list[str]:
+    """Takes `tensorflow` for `tensorflow-cpu` where an extra package requires it, as one would overwrite the other."""
+    has_cpu_package = any(one.startswith("tensorflow-cpu==") for one in requirements)
+    if extra and has_cpu_package and "tensorflow" in environments.resolved_names(python, extra):
+        return [one.replace("tensorflow-cpu==", "tensorflow==") for one in requirements]
+    return list(requirements)
+
+
 def stock_environment(requirements: Sequence[str], python: Python, extra: Sequence[str] = ()) -> Environment:
+    requirements = _suited_to(extra, requirements, python)
     helpers = _helpers(requirements[0].startswith("tflite"))
     return environments.ensure(python, [*requirements, *helpers, *extra], f"stock {requirements[0]}")
 
@@ -83,6 +92,7 @@ def wheel_environment(wheel: Wheel, python: Python, extra: Sequence[str] = ()) -
     manifest = wheel.manifest
     needs_stock = manifest.kind == "quick" and wheel.partner is None
     beside = counterpart(manifest, python) if needs_stock else numpy_limit(manifest.tensorflow)
+    beside = _suited_to(extra, beside, python)
     own = (
         sorted([wheel.path, wheel.partner.path], key=lambda path: path.name)
         if wheel.partner
