@@ -1,0 +1,10 @@
+// Ops that move floats about, and the segment sum that undoes a gather. The loops are in move.h.
+#pragma once
+
+#include "runtime/family.h"
+
+namespace tfbuild {
+
+extern const Family<NoLoop> concat, split, pad, slice, transpose, reverse, tile, gather, segment_sum;
+
+}  // namespace tfbuild

@@ -1,0 +1,77 @@
+// Loops that move floats without computing: they keep every bit, a NaN's too.
+//
+// All are bound by memory. They gain on stock by copying whole runs with no index arithmetic for each element, and
+// by writing to recycled outputs, whose pages need not be faulted in. No tensor may be empty.
+#pragma once
+
+#include <vector>
+
+#include "runtime/workers.h"
+
+namespace tfbuild {
+
+// A slice, a transposition, a reversal or a tiling of an array: a start, and a step for each dimension.
+class View {
+ public:
+  struct Dimension {
+    Index size, step;
+  };
+
+  explicit View(const float* start) : start_(start) {}
+
+  // Outermost first. A dimension that continues the one before it is merged with it.
+  void Add(Index size, Index step) {
+    if (size == 1) return;
+    if (!dimensions_.empty() && dimensions_.back().step == size * step) {
+      dimensions_.back() = {dimensions_.back().size * size, step};
+    } else {
+      dimensions_.push_back({size, step});
+    }
+  }
+
+  // How many neighbouring outputs come from neighbouring inputs, or all from one input.
+  Index RunLength() const {
+    return !dimensions_.empty() && (dimensions_.back().step == 0 || dimensions_.back().step == 1)
+               ? dimensions_.back().size
+               : 1;
+  }
+
+  const float* start() const { return start_; }
+  const std::vector<Dimension>& dimensions() const { return dimensions_; }
+
+ private:
+  const float* start_;
+  std::vector<Dimension> dimensions_;
+};
+
+// The view's runs must be longer than one element.
+void CopyView(const View& view, float* out, Workers& workers);
+
+// A matrix whose rows stand side by side with others in the rows of a wider one.
+struct Columns {
+  float* data;
+  Index width;
+};
+
+void JoinColumns(const std::vector<Columns>& pieces, Index rows, float* whole, Workers& workers);
+void SplitColumns(const float* whole, Index rows, const std::vector<Columns>& pieces, Workers& workers);
+
+struct PaddedDimension {
+  Index before, size, after;
+
+  Index Padded() const { return before + size + after; }
+};
+
+// There must be at least one dimension.
+void PadWithZeros(const float* in, const std::vector<PaddedDimension>& dimensions, float* out, Workers& workers);
+
+// Row i of `out` is row `picks[i]` of `table`. The picks must be in range.
+template <class Pick>
+void GatherRows(const float* table, Index width, const Pick* picks, Index count, float* out, Workers& workers);
+
+// Row s of `out` is the sum, in order, of the rows of `in` whose segment is s. Other segments are ignored.
+template <class Segment>
+void SumRowsBySegment(const float* in, Index width, const Segment* segments, Index count, float* out, Index out_rows,
+                      Workers& workers);
+
+}  // namespace tfbuild
