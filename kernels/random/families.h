@@ -1,0 +1,10 @@
+// Random numbers, which are stock's bit for bit. The loop is in philox.h.
+#pragma once
+
+#include "runtime/family.h"
+
+namespace tfbuild {
+
+extern const Family<NoLoop> stateless_uniform;
+
+}  // namespace tfbuild
