@@ -28,21 +28,26 @@ struct Row {
 
 // `Finish` one step at a time on the whole tile, so that the epilogue's branches and loads are shared.
 template <class Lanes>
-TFBUILD_ALWAYS_INLINE void FinishTile(const Epilogue& epilogue, Index channel, Lanes lanes, Floats (&sums)[kTile]) {
+TFBUILD_ALWAYS_INLINE void FinishTile(const Epilogue& epilogue, const Row& row, Index x, Index channel, Lanes lanes,
+                                      Floats (&sums)[kTile]) {
   const auto apply = [&](const Epilogue& step) __attribute__((always_inline)) {
     TFBUILD_UNROLL
-    for (Floats& sum : sums) sum = Finish(step, sum, channel, 0, lanes);
+    for (int output = 0; output < kTile; ++output) {
+      const Index position = std::min(x + output, row.outputs - 1) * row.out_step + channel;
+      sums[output] = Finish(step, sums[output], channel, position, lanes);
+    }
   };
   if (epilogue.bias) apply({epilogue.bias});
   if (epilogue.scale) apply({nullptr, epilogue.scale});
   if (epilogue.shift) apply({nullptr, nullptr, epilogue.shift});
+  if (epilogue.residual) apply({nullptr, nullptr, nullptr, epilogue.residual});
   if (epilogue.activation != Activation::kNone) {
     apply({nullptr, nullptr, nullptr, nullptr, epilogue.activation, epilogue.leaky_slope});
   }
 }
 
 template <class S, bool kInside>
-TFBUILD_ALWAYS_INLINE void CorrelateTile(Row& row, const Epilogue& epilogue, float* out, Index outputs) {
+TFBUILD_ALWAYS_INLINE void CorrelateTile(Row& row, const Epilogue& epilogue, Index x) {
   const Span& span = row.span;
   const auto lanes = LanesFor<typename S::Lanes>(span.channels);
   for (Index next = 0; next < span.channels; next += kLanes) {
@@ -65,10 +70,11 @@ TFBUILD_ALWAYS_INLINE void CorrelateTile(Row& row, const Epilogue& epilogue, flo
         ForEachProduct<S, kInside>(span, first_tap, in, lanes, add);
       }
     }
-    FinishTile(epilogue, channel, lanes, sums);
+    FinishTile(epilogue, row, x, channel, lanes, sums);
     TFBUILD_UNROLL
     for (int output = 0; output < kTile; ++output) {
-      if (kInside || output < outputs) lanes.Store(out + output * row.out_step + channel, sums[output]);
+      if (!kInside && x + output >= row.outputs) break;
+      lanes.Store(row.out + (x + output) * row.out_step + channel, sums[output]);
     }
   }
 }
@@ -77,9 +83,9 @@ template <class S>
 void CorrelateByTiles(Row row, const Epilogue& epilogue) {
   for (Index x = 0; x < row.outputs; x += kTile, row.span.first += kTile * row.span.stride) {
     if (row.span.IsInside<S>() && x + kTile <= row.outputs) {
-      CorrelateTile<S, true>(row, epilogue, row.out + x * row.out_step, kTile);
+      CorrelateTile<S, true>(row, epilogue, x);
     } else {
-      CorrelateTile<S, false>(row, epilogue, row.out + x * row.out_step, row.outputs - x);
+      CorrelateTile<S, false>(row, epilogue, x);
     }
   }
 }
@@ -106,13 +112,14 @@ void CorrelateByPixels(Row row, const Epilogue& epilogue) {
       }
       TFBUILD_UNROLL
       for (int r = 0; r < kTile; ++r) {
-        const Index at = channel + r * kLanes;
-        simd::Store(row.out + x * row.out_step + at, Finish(epilogue, sums[r], at, 0, simd::Whole{}));
+        const Index at = channel + r * kLanes, position = x * row.out_step + at;
+        simd::Store(row.out + position, Finish(epilogue, sums[r], at, position, simd::Whole{}));
       }
     }
   }
 }
 
+// The epilogue's residual starts where `row.out` does.
 void Correlate(const Row& row, const Epilogue& epilogue) {
   // Pixels that lie a multiple of 2 KiB apart share one or two sets of the first-level cache, which a tile overflows.
   if (row.span.channels % 512 == 0) return CorrelateByPixels(row, epilogue);
@@ -156,7 +163,9 @@ void Depthwise(const Window& window, const float* in, const float* filter, const
     row.out_step = channels;
     row.next_in = InputsAfter(window, row.in, row.rows, piece, row.Steps());
     row.next_out = {row.out, window.OutputRow(), piece.size() * channels, row.Steps()};
-    Correlate(row, epilogue);
+    Epilogue of_row = epilogue;
+    if (epilogue.residual) of_row.residual += row.out - out;
+    Correlate(row, of_row);
   });
 }
 

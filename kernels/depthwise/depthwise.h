@@ -11,7 +11,6 @@
 
 namespace tfbuild {
 
-// The epilogue must have no residual.
 void Depthwise(const Window& window, const float* in, const float* filter, const Epilogue& epilogue, float* out,
                Workers& workers);
 

@@ -16,6 +16,7 @@ void Check(const Window& window, Seeded& seeded, Workers& workers) {
   const Values filter = seeded.WholeNumbers(window.Taps() * window.channels);
   const Values bias = seeded.WholeNumbers(window.channels), scale = seeded.WholeNumbers(window.channels),
                shift = seeded.WholeNumbers(window.channels);
+  const Values residual = seeded.WholeNumbers(OutputSize(window));
   Values sums(gradient.size()), finished(gradient.size()), by_input(in.size()), by_filter(filter.size());
   for (Index output = 0; output < OutputSize(window); ++output) {
     ForEachTap(window, output, [&](Index input, Index tap) {
@@ -24,13 +25,14 @@ void Check(const Window& window, Seeded& seeded, Workers& workers) {
       by_filter[tap] += gradient[output] * in[input];
     });
     const Index channel = output % window.channels;
-    finished[output] = std::clamp((sums[output] + bias[channel]) * scale[channel] + shift[channel], 0.0f, 6.0f);
+    const float scaled = (sums[output] + bias[channel]) * scale[channel];
+    finished[output] = std::clamp(scaled + shift[channel] + residual[output], 0.0f, 6.0f);
   }
 
   Values out(gradient.size(), NAN), in_gradient(in.size(), NAN), filter_gradient(filter.size(), NAN);
   Depthwise(window, in.data(), filter.data(), {}, out.data(), workers);
   EXPECT(out == sums);
-  const Epilogue epilogue{bias.data(), scale.data(), shift.data(), nullptr, Activation::kRelu6};
+  const Epilogue epilogue{bias.data(), scale.data(), shift.data(), residual.data(), Activation::kRelu6};
   Depthwise(window, in.data(), filter.data(), epilogue, out.data(), workers);
   EXPECT(out == finished);
   DepthwiseInputGradient(window, filter.data(), gradient.data(), in_gradient.data(), workers);

@@ -1,18 +1,11 @@
+#include "depthwise/kernels.h"
+
 #include "depthwise/depthwise.h"
 #include "depthwise/families.h"
-#include "pooling/sliding.h"
-#include "runtime/kernel.h"
 
 namespace tfbuild {
+namespace depthwise {
 namespace {
-
-// Stock's own kernels take neither unequal strides nor dilations.
-std::optional<Sliding> ReadSliding(const tensorflow::NodeDef& def) {
-  const auto sliding = Sliding::Read(def);
-  if (!sliding || sliding->strides[0] != sliding->strides[1]) return std::nullopt;
-  if (def.attr().count("dilations") && SpatialAttribute(def, "dilations") != Pair{1, 1}) return std::nullopt;
-  return sliding;
-}
 
 // Nothing unless there is one filter for each channel.
 std::optional<Window> Place(const Sliding& sliding, const TensorShape& in, const TensorShape& filter) {
@@ -21,42 +14,65 @@ std::optional<Window> Place(const Sliding& sliding, const TensorShape& in, const
   return sliding.Over(in, {filter.dim_size(0), filter.dim_size(1)});
 }
 
-float* Floats(const Tensor& tensor) { return static_cast<float*>(tensor.data()); }
-
-bool IsFinite(const Tensor& filter) { return AllWeightsFinite(Floats(filter), filter.NumElements()); }
-
-void Convolve(OpKernelContext* context, const Window& window, const Epilogue& epilogue) {
-  if (Tensor* out = Output(context, OutputShape(window))) {
-    KernelWorkers workers(context);
-    Depthwise(window, Floats(context->input(0)), Floats(context->input(1)), epilogue, Floats(*out), workers);
-  }
-}
-
-bool RunConvolution(OpKernelContext* context, const Sliding& sliding) {
-  const auto window = Place(sliding, context->input(0).shape(), context->input(1).shape());
-  if (!window || !IsFinite(context->input(1))) return false;
-  Convolve(context, *window, {});
-  return true;
-}
-
-bool RunInputGradient(OpKernelContext* context, const Sliding& sliding) {
-  const Tensor &filter = context->input(1), &out_gradient = context->input(2);
-  const auto shape = GivenShape(context->input(0));
-  const auto window = shape ? Place(sliding, *shape, filter.shape()) : std::nullopt;
-  if (!window || out_gradient.shape() != OutputShape(*window) || !IsFinite(filter)) return false;
-  if (Tensor* in_gradient = Output(context, *shape)) {
-    KernelWorkers workers(context);
-    DepthwiseInputGradient(*window, Floats(filter), Floats(out_gradient), Floats(*in_gradient), workers);
-  }
-  return true;
-}
+bool IsFinite(const Tensor& filter) { return AllWeightsFinite(FloatsOf(filter), filter.NumElements()); }
 
 // If so, a NaN or an infinity anywhere in the output's gradient shows in the filter's.
-bool EveryWindowHoldsInput(const Window& window) {
-  const auto holds = [](const WindowAxis& axis) {
-    return axis.InputsOf(0).size() > 0 && axis.InputsOf(axis.out - 1).size() > 0;
-  };
-  return holds(window.rows) && holds(window.columns);
+bool EveryWindowHoldsInput(const WindowAxis& axis) {
+  return axis.InputsOf(0).size() > 0 && axis.InputsOf(axis.out - 1).size() > 0;
+}
+
+// The inputs before `begin` become padding, whose gradient is not computed.
+bool CropAxis(Index begin, Index size, WindowAxis* axis) {
+  if (begin < 0 || size < 1 || size > axis->in - begin) return false;
+  axis->pad += begin;
+  axis->in = size;
+  return true;
+}
+
+template <class Run>
+FastPath<NoLoop> MakePath(OpKernelConstruction* op, Run run) {
+  const auto sliding = ReadSliding(op->def());
+  if (!sliding) return nullptr;
+  return [sliding = *sliding, run](OpKernelContext* context, NoLoop) { return run(context, sliding); };
+}
+
+}  // namespace
+
+std::optional<Sliding> ReadSliding(const tensorflow::NodeDef& def) {
+  const auto sliding = Sliding::Read(def);
+  if (!sliding || sliding->strides[0] != sliding->strides[1]) return std::nullopt;
+  if (tensorflow::HasNodeAttr(def, "dilations") && SpatialAttribute(def, "dilations") != Pair{1, 1})
+    return std::nullopt;
+  return sliding;
+}
+
+bool RunConvolution(OpKernelContext* context, const Sliding& sliding, const EpilogueSteps& steps) {
+  const Tensor &in = context->input(0), &filter = context->input(1);
+  const auto window = Place(sliding, in.shape(), filter.shape());
+  if (!window || !IsFinite(filter)) return false;
+  KernelWorkers workers(context);
+  const std::optional<Epilogue> epilogue = steps.Bind(context, OutputShape(*window), workers);
+  if (!epilogue) return false;
+  if (Tensor* out = Output(context, OutputShape(*window))) {
+    Depthwise(*window, FloatsOf(in), FloatsOf(filter), *epilogue, static_cast<float*>(out->data()), workers);
+  }
+  return true;
+}
+
+bool RunInputGradient(OpKernelContext* context, const Sliding& sliding, std::optional<Crop> crop) {
+  const Tensor &filter = context->input(1), &out_gradient = context->input(2);
+  const auto shape = GivenShape(context->input(0));
+  auto window = shape ? Place(sliding, *shape, filter.shape()) : std::nullopt;
+  if (!window || out_gradient.shape() != OutputShape(*window) || !IsFinite(filter)) return false;
+  if (crop && !CropAxis(crop->begin[0], crop->size[0], &window->rows)) return false;
+  if (crop && !CropAxis(crop->begin[1], crop->size[1], &window->columns)) return false;
+  const TensorShape cropped({window->batch, window->rows.in, window->columns.in, window->channels});
+  if (Tensor* in_gradient = Output(context, cropped)) {
+    KernelWorkers workers(context);
+    DepthwiseInputGradient(*window, FloatsOf(filter), FloatsOf(out_gradient), static_cast<float*>(in_gradient->data()),
+                           workers);
+  }
+  return true;
 }
 
 // Where the result is not finite, the padding may have had a part in it. Stock then computes it again.
@@ -64,27 +80,30 @@ bool RunFilterGradient(OpKernelContext* context, const Sliding& sliding) {
   const Tensor &in = context->input(0), &out_gradient = context->input(2);
   const auto shape = GivenShape(context->input(1));
   const auto window = shape ? Place(sliding, in.shape(), *shape) : std::nullopt;
-  if (!window || out_gradient.shape() != OutputShape(*window) || !EveryWindowHoldsInput(*window)) return false;
-  Tensor gradient;
-  KernelWorkers workers(context);
-  if (!Temporary(context, tensorflow::DT_FLOAT, *shape, &gradient)) return false;
-  if (!DepthwiseFilterGradient(*window, Floats(in), Floats(out_gradient), Floats(gradient), workers)) return false;
-  if (!IsFinite(gradient)) return false;
-  context->set_output(0, gradient);
-  return true;
+  if (!window || out_gradient.shape() != OutputShape(*window)) return false;
+  if (!EveryWindowHoldsInput(window->rows) || !EveryWindowHoldsInput(window->columns)) return false;
+  return ComputeOutput(context, *shape, [&](float* gradient) {
+    KernelWorkers workers(context);
+    return DepthwiseFilterGradient(*window, FloatsOf(in), FloatsOf(out_gradient), gradient, workers) &&
+           AllWeightsFinite(gradient, shape->num_elements());
+  });
 }
 
-template <bool (*Run)(OpKernelContext*, const Sliding&)>
-FastPath<NoLoop> MakePath(OpKernelConstruction* op) {
-  const auto sliding = ReadSliding(op->def());
-  if (!sliding) return nullptr;
-  return [sliding = *sliding](OpKernelContext* context, NoLoop) { return Run(context, sliding); };
-}
+}  // namespace depthwise
 
-}  // namespace
+const Family<NoLoop> depthwise_convolution{[](OpKernelConstruction* op) {
+  return depthwise::MakePath(op, [](OpKernelContext* context, const Sliding& sliding) {
+    return depthwise::RunConvolution(context, sliding, EpilogueSteps{});
+  });
+}};
 
-const Family<NoLoop> depthwise_convolution{MakePath<RunConvolution>};
-const Family<NoLoop> depthwise_input_gradient{MakePath<RunInputGradient>};
-const Family<NoLoop> depthwise_filter_gradient{MakePath<RunFilterGradient>};
+const Family<NoLoop> depthwise_input_gradient{[](OpKernelConstruction* op) {
+  return depthwise::MakePath(op, [](OpKernelContext* context, const Sliding& sliding) {
+    return depthwise::RunInputGradient(context, sliding, std::nullopt);
+  });
+}};
+
+const Family<NoLoop> depthwise_filter_gradient{
+    [](OpKernelConstruction* op) { return depthwise::MakePath(op, depthwise::RunFilterGradient); }};
 
 }  // namespace tfbuild

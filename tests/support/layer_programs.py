@@ -1,0 +1,124 @@
+"""Runs depthwise and pooling layers with and without the graph pass, beside TensorFlow, and prints what differs.
+
+The values are small whole numbers, so that both results are exact.
+"""
+
+import json
+
+import numpy as np
+import tensorflow as tf
+import tfbuild_kernels
+
+OPS = ["Depthwise", "DepthwiseInputGradient", "DepthwiseFilterGradient", "PaddedShape", "MaxPoolGrad"]
+AROUND = [(0, 0), (0, 1), (2, 1), (0, 0)]
+random = np.random.default_rng(0)
+
+
+def whole(*shape):
+    return random.integers(-3, 4, shape).astype(np.float32)
+
+
+def spoiled(array, value):
+    array.flat[0] = value
+    return array
+
+
+def convolve(x, weights, padding="VALID", stride=2):
+    strides = [1, stride, stride, 1]
+    return tf.raw_ops.DepthwiseConv2dNative(input=x, filter=weights, strides=strides, padding=padding)
+
+
+def block(x, weights, scale):
+    return tf.nn.relu6(scale * convolve(tf.pad(x, AROUND), weights) + (scale - 1))
+
+
+def residual(x, weights, scale):
+    return convolve(tf.pad(tf.nn.relu(x), tf.zeros((4, 2), tf.int32)), weights, "SAME", 1) * scale + x
+
+
+def padded_twice(x, weights, scale):
+    return convolve(tf.pad(x, AROUND), weights, "SAME") * scale
+
+
+def gradients(forward):
+    def run(*inputs):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            y = forward(*inputs)
+        return y, tape.gradient(y, inputs, tf.floor(tf.where(tf.math.is_finite(y), y, 1) / 4) - 1)
+
+    return run
+
+
+def padded(x, weights):
+    return convolve(tf.pad(x, AROUND), weights)
+
+
+def padding_is_fetched(x, weights):
+    wider = tf.pad(x, AROUND)
+    return convolve(wider, weights), wider
+
+
+def pooled(x):
+    return tf.nn.max_pool2d(x, 3, 2, "SAME")
+
+
+def images():
+    return whole(2, 9, 21, 19)
+
+
+def filters():
+    return whole(3, 3, 19, 1)
+
+
+# Each has its function, its inputs, and whether the batch and the sides are unknown in the graph.
+PROGRAMS = {
+    "inference": (block, [images(), filters(), whole(1, 1, 1, 19)], False),
+    "inference of any size": (block, [images(), filters(), whole(19)], True),
+    "residual": (residual, [images(), filters(), whole(19)], False),
+    "padded twice": (padded_twice, [images(), filters(), whole(19)], False),
+    "NaN in the image": (block, [spoiled(images(), np.nan), filters(), whole(19)], False),
+    "infinite weight": (block, [images(), spoiled(filters(), np.inf), whole(19)], False),
+    "image too small": (block, [whole(2, 0, 9, 19), whole(5, 3, 19, 1), whole(19)], True),
+    "padding is fetched": (padding_is_fetched, [images(), filters()], False),
+    "training": (gradients(padded), [images(), filters()], False),
+    "training of any size": (gradients(padded), [images(), filters()], True),
+    "relu and pooling": (gradients(lambda x: pooled(tf.nn.relu(x))), [images()], False),
+    "pooling a NaN": (gradients(pooled), [spoiled(images(), np.nan)], False),
+}
+
+
+def outcome(function, inputs, is_unknown):
+    shapes = [array.shape for array in inputs]
+    if is_unknown:
+        shapes[0] = (None, None, None, shapes[0][3])
+    compiled = tf.function(function, input_signature=list(map(tf.TensorSpec, shapes)), autograph=False)
+    try:
+        return [value.numpy() for value in tf.nest.flatten(compiled(*inputs))]
+    except tf.errors.OpError as error:
+        return type(error).__name__
+
+
+def counts():
+    found = {
+        op + kind: tfbuild_kernels.calls(f"_Tfbuild{op}{kind}")
+        for op in OPS
+        for kind in ("/float32", "/replayed")
+    }
+    return sorted(name.removesuffix("/float32") for name, calls in found.items() if calls)
+
+
+def compare(program):
+    tf.config.optimizer.set_experimental_options({"remapping": False})  # Which turns the pass off.
+    counts()
+    expected = outcome(*program)
+    assert not counts()
+    tf.config.optimizer.set_experimental_options({"remapping": True})
+    found = outcome(*program)
+    if isinstance(expected, str) or isinstance(found, str):
+        return {"same": str(found) == str(expected), "ops": counts()}
+    same = all(np.array_equal(a, b, equal_nan=True) for a, b in zip(found, expected))  # noqa: B905
+    return {"same": same, "ops": counts()}
+
+
+print(json.dumps({name: compare(program) for name, program in PROGRAMS.items()}))
