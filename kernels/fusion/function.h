@@ -47,7 +47,11 @@ enum class Function : std::uint8_t {
   kRsqrtGrad,
   // Of three.
   kSelect,
-  kMulThenAdd,  // Rounds twice, as the two ops do.
+  // These round twice, as the two ops do.
+  kMulThenAdd,
+  kMulThenMul,
+  kAddThenAdd,
+  kSubThenMul,
 };
 
 // Roughly the time for one element, where an addition takes 1.

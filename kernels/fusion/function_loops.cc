@@ -27,6 +27,9 @@ TFBUILD_FUNCTION(NotEqual, Truth(x != y), V x, V y)
 TFBUILD_FUNCTION(Relu6Gradient, (dy * Truth((x > V{}) & (x < Splat<V>(6)))), V dy, V x)
 TFBUILD_FUNCTION(Select, condition != V{} ? x : y, V condition, V x, V y)
 TFBUILD_FUNCTION(MulThenAdd, (x * y + z), V x, V y, V z)
+TFBUILD_FUNCTION(MulThenMul, (x * y * z), V x, V y, V z)
+TFBUILD_FUNCTION(AddThenAdd, (x + y + z), V x, V y, V z)
+TFBUILD_FUNCTION(SubThenMul, ((x - y) * z), V x, V y, V z)
 
 // Cheap functions are bound by the loop's own overhead unless it is unrolled.
 template <class F, int kUnroll, class... Operands>
@@ -110,6 +113,9 @@ BlockLoop LoopOf(Function function) {
     case Function::kRsqrtGrad: return OfTwo<RsqrtGrad>;
     case Function::kSelect: return OfThree<Select>;
     case Function::kMulThenAdd: return OfThree<MulThenAdd>;
+    case Function::kMulThenMul: return OfThree<MulThenMul>;
+    case Function::kAddThenAdd: return OfThree<AddThenAdd>;
+    case Function::kSubThenMul: return OfThree<SubThenMul>;
   }
   // clang-format on
   return nullptr;

@@ -8,7 +8,7 @@ namespace {
 
 constexpr Index kSmallestMatrix = 32, kTooSmallToMatter = 2048;
 // All of a program's slots together should fit the first-level cache, with room to spare.
-constexpr Index kCachedFloats = 5 << 10, kSmallestBlock = 256, kLargestBlock = 512;
+constexpr Index kCachedFloats = 6 << 10, kSmallestBlock = 256, kLargestBlock = 768;
 // Also the most terms that a sum adds in float.
 constexpr Index kBlocksPerTile = 32;
 // In units of `Cost`: about what it takes to wake a thread.
@@ -16,6 +16,15 @@ constexpr Index kWorkPerPart = 400'000;
 constexpr Index kMostParts = 64;
 
 Index DivideUp(Index count, Index unit) { return (count + unit - 1) / unit; }
+
+Index Elements(const PerDimension& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), Index{1}, std::multiplies<>());
+}
+
+// Whether each block of a matrix has elements of its own.
+bool IsStreamed(const Geometry& geometry, const Stream& stream) {
+  return stream.strides[0] && (stream.strides[1] || geometry.sizes[1] == 1);
+}
 
 void ChooseBlocks(const Sweep& sweep, Geometry* geometry) {
   const Index columns = geometry->sizes[0], rows = geometry->sizes[1];
@@ -41,15 +50,24 @@ void ChooseBlocks(const Sweep& sweep, Geometry* geometry) {
 
 void ChooseParts(const Sweep& sweep, Geometry* geometry) {
   const PerDimension& sizes = geometry->sizes;
-  const Index matrices = std::accumulate(sizes.begin() + 2, sizes.end(), Index{1}, std::multiplies<>());
+  const Index matrices = Elements(sizes) / (sizes[0] * sizes[1]);
   geometry->tiles = DivideUp(sizes[0], geometry->tile_columns) * DivideUp(sizes[1], geometry->tile_rows) * matrices;
   double cost = 0;
   for (const Instruction& instruction : sweep.program) cost += Cost(instruction.function);
   for (const Stream& stream : sweep.streams) {
-    if (stream.strides[0] && (stream.strides[1] || sizes[1] == 1)) cost += kMemoryCost / 2;
+    if (IsStreamed(*geometry, stream)) cost += kMemoryCost / 2;
   }
-  const double work = cost * sizes[0] * sizes[1] * matrices;
+  const double work = cost * Elements(sizes);
   geometry->parts = std::clamp<double>(work / kWorkPerPart, 1, std::min(geometry->tiles, kMostParts));
+}
+
+// The CPU's own prefetching stops at each page, and falls behind while a block is being computed.
+Index PrefetchDistance(const Geometry& geometry, const Stream& stream) {
+  constexpr Index kLikelyCached = 128 << 10, kBytesAhead = 4096;
+  const PerDimension& sizes = geometry.sizes;
+  if (!IsStreamed(geometry, stream) || Elements(sizes) <= kLikelyCached || stream.element_bytes == 1) return 0;
+  const bool goes_down_columns = geometry.tile_columns < sizes[0] && geometry.tile_rows > 1;
+  return goes_down_columns ? 2 * stream.strides[1] * stream.element_bytes : kBytesAhead;
 }
 
 void ShareOut(const Geometry& geometry, Sum* sum, Index* doubles) {
@@ -110,9 +128,10 @@ void LayOut(Sweep* sweep) {
   for (Stream& stream : sweep->streams) {
     const bool lies_like_a_block = stream.strides[0] && (stream.strides[1] || geometry.block_rows == 1);
     if (!lies_like_a_block) stream.copy = sweep->registers++;
+    stream.prefetch_bytes = PrefetchDistance(geometry, stream);
   }
   for (Sum& sum : sweep->sums) {
-    if (!sum.strides[1]) sum.running = sweep->registers++;
+    sum.gatherer = sweep->registers++;
     ShareOut(geometry, &sum, &sweep->doubles);
   }
   // The streams' slots follow all registers.

@@ -4,31 +4,10 @@
 
 #include "fusion/geometry.h"
 #include "fusion/schedule.h"
+#include "fusion/simplify.h"
 
 namespace tfbuild::fusion {
 namespace {
-
-// Turns a product that only one addition reads into part of that addition, which saves a store and a load.
-void MergeProducts(Terms* resolved) {
-  std::vector<Term>& terms = resolved->terms;
-  std::vector<int> readers(terms.size());
-  for (const Result& result : resolved->results) {
-    if (result.term >= 0) ++readers[result.term];
-  }
-  for (const Term& term : terms) {
-    for (const Term::Operand& operand : term.operands) ++readers[operand.term];
-  }
-  for (Term& term : terms) {
-    for (int side = 0; side < 2 && term.function == Function::kAdd; ++side) {
-      Term& product = terms[term.operands[side].term];
-      if (product.function != Function::kMul || product.size != term.size) continue;
-      if (readers[term.operands[side].term] != 1) continue;
-      term.function = Function::kMulThenAdd;
-      term.operands = {product.operands[0], product.operands[1], term.operands[1 - side]};
-      product.operands.clear();
-    }
-  }
-}
 
 // Gives stored terms their places, as the instructions come by in order.
 class Memory {
@@ -164,13 +143,16 @@ class Assembler {
 std::optional<Plan> MakePlan(const Expression& expression, const std::vector<Argument>& arguments) {
   std::optional<Terms> resolved = Resolve(expression, arguments);
   if (!resolved) return std::nullopt;
-  MergeProducts(&*resolved);
+  Simplify(&*resolved);
   const Schedule schedule = MakeSchedule(*resolved);
   Memory memory(*resolved, schedule, arguments);
   Plan plan;
+  int large_sweeps = 0;
   for (const std::vector<int>& order : schedule.sweeps) {
     std::optional<Sweep> sweep = Assembler(resolved->terms, schedule.is_stored, &memory).Assemble(order);
     if (!sweep) return std::nullopt;
+    // The arguments' producers most likely wrote forwards.
+    sweep->runs_backwards = sweep->geometry.parts > 1 && ++large_sweeps % 2 == 1;
     plan.sweeps.push_back(std::move(*sweep));
   }
   plan.buffers = memory.TakeBuffers();

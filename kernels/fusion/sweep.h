@@ -65,6 +65,7 @@ struct Stream {
   int element_bytes;
   // The register into which a block of it is spread out, where its own layout is not the block's. Otherwise -1.
   int copy = -1;
+  Index prefetch_bytes = 0;  // How far ahead it is fetched, if at all.
 };
 
 struct Sum {
@@ -76,8 +77,12 @@ struct Sum {
   int place;
   PerDimension strides;
   Index size, divisor;
-  int running = -1;  // The register that gathers a tile's blocks, where all its rows go to the same elements.
+  // Its own register. Where `IsRunning`, that adds up a tile's blocks.
+  int gatherer = -1;
   std::vector<Share> shares = {};
+
+  // Whether all rows go to the same elements.
+  bool IsRunning() const { return strides[1] == 0; }
 };
 
 // Operands are slots: first the registers, then the streams.
@@ -95,6 +100,8 @@ struct Sweep {
   std::vector<Sum> sums;
   std::vector<Instruction> program;
   Index doubles = 0;
+  // Whether the last part is taken first. What the sweep before touched last may still be in a cache.
+  bool runs_backwards = false;
 };
 
 // What `RunSweep` needs, when `Workers::Count()` is `threads`.

@@ -54,6 +54,31 @@ void AddTo(double* __restrict totals, const float* __restrict values, Index coun
   for (Index i = 0; i < count; ++i) totals[i] += values[i];
 }
 
+// Fetches a later block of each stream, a little before each instruction, so that memory is busy all the while.
+class Prefetcher {
+ public:
+  Prefetcher(Index block_bytes, Index step_bytes) : block_bytes_(block_bytes), step_bytes_(step_bytes) {}
+
+  void Add(const char* block, Index distance) {
+    if (count_ < kMostStreams) starts_[count_++] = reinterpret_cast<std::uintptr_t>(block) + distance;
+  }
+
+  void Step() {
+    if (count_ == 0) return;
+    for (const Index end = std::min(block_bytes_, done_ + step_bytes_); done_ < end; done_ += kCacheLine) {
+      for (int i = 0; i < count_; ++i) __builtin_prefetch(reinterpret_cast<const void*>(starts_[i] + done_), 0, 2);
+    }
+  }
+
+ private:
+  static constexpr int kMostStreams = 8, kCacheLine = 64;
+
+  const Index block_bytes_, step_bytes_;
+  std::uintptr_t starts_[kMostStreams];  // Not pointers, as they may lie beyond their arrays.
+  int count_ = 0;
+  Index done_ = 0;
+};
+
 // One thread's run through one part.
 class Interpreter {
  public:
@@ -107,15 +132,15 @@ class Interpreter {
           static_cast<char*>(places_[stream.place]) + OffsetOf(tile_, stream.strides) * stream.element_bytes;
     }
     for (const Sum& sum : sweep_.sums) {
-      if (sum.running >= 0) Fill(Register(sum.running), 0, geometry_.BlockSize());
+      if (sum.IsRunning()) Fill(Register(sum.gatherer), 0, geometry_.BlockSize());
     }
   }
 
   void FinishTile() {
     for (const Sum& sum : sweep_.sums) {
-      if (sum.running < 0) continue;
+      if (!sum.IsRunning()) continue;
       double* totals = TotalsOfTile(sum);
-      const float* running = Register(sum.running);
+      const float* running = Register(sum.gatherer);
       if (!sum.strides[0]) {
         *totals += Total(running, geometry_.BlockSize());
         continue;
@@ -139,9 +164,20 @@ class Interpreter {
     }
   }
 
-  void AddBlock(const Sum& sum, const float* values, const Block& block) {
+  void AddBlock(const Instruction& instruction, const Block& block) {
+    const Sum& sum = sweep_.sums[instruction.result];
     const Index count = block.rows * block.columns;
-    if (sum.running >= 0) return add_(Register(sum.running), Register(sum.running), values, values, count);
+    const bool is_of_products = instruction.function == Function::kMul;
+    const float *values = Register(instruction.operands[0]), *factors = Register(instruction.operands[1]);
+    float* gathered = Register(sum.gatherer);
+    if (sum.IsRunning()) {
+      if (is_of_products) return multiply_then_add_(gathered, values, factors, gathered, count);
+      return add_(gathered, values, gathered, nullptr, count);
+    }
+    if (is_of_products) {
+      multiply_(gathered, values, factors, nullptr, count);
+      values = gathered;
+    }
     double* totals = TotalsOfTile(sum) + block.row * sum.strides[1] + block.column * sum.strides[0];
     if (sum.strides[0]) return AddTo(totals, values, count);
     for (Index row = 0; row < block.rows; ++row) totals[row] += Total(values + row * block.columns, block.columns);
@@ -149,24 +185,27 @@ class Interpreter {
 
   void RunBlock(const Block& block) {
     char** const slots = slots_;
+    const Index count = block.rows * block.columns;
+    Prefetcher prefetcher(count * sizeof(float), prefetch_step_);
     for (size_t i = 0; i < sweep_.streams.size(); ++i) {
       const Stream& stream = sweep_.streams[i];
       const Index offset = block.row * stream.strides[1] + block.column * stream.strides[0];
       char* start = tile_starts_[i] + offset * stream.element_bytes;
       if (stream.copy < 0) {
         slots[sweep_.registers + i] = start;
+        if (stream.prefetch_bytes) prefetcher.Add(start, stream.prefetch_bytes);
       } else if (copied_from_[i] != start) {
         copied_from_[i] = start;
         slots[sweep_.registers + i] = slots[stream.copy];
         Spread(stream, reinterpret_cast<const float*>(start), block);
       }
     }
-    const Index count = block.rows * block.columns;
     const BlockLoop* loop = loops_;
     for (const Instruction& instruction : sweep_.program) {
+      prefetcher.Step();
       const auto& [a, b, c] = instruction.operands;
       if (instruction.is_sum) {
-        AddBlock(sweep_.sums[instruction.result], Register(a), block);
+        AddBlock(instruction, block);
       } else {
         (*loop)(slots[instruction.result], slots[a], slots[b], slots[c], count);
       }
@@ -179,7 +218,9 @@ class Interpreter {
   void* const* const places_;
   double* const doubles_;
   const Index part_;
-  const BlockLoop add_ = LoopOf(Function::kAdd);
+  const BlockLoop add_ = LoopOf(Function::kAdd), multiply_ = LoopOf(Function::kMul);
+  const BlockLoop multiply_then_add_ = LoopOf(Function::kMulThenAdd);
+  const Index prefetch_step_ = simd::DivideUp(geometry_.BlockSize() * sizeof(float), sweep_.program.size());
   char **slots_, **tile_starts_, **copied_from_;
   BlockLoop* loops_;
   Tile tile_;
@@ -217,7 +258,8 @@ std::size_t ScratchBytes(const Sweep& sweep, int threads) {
 void RunSweep(const Sweep& sweep, void* const* places, void* scratch, Workers& workers) {
   double* doubles = static_cast<double*>(scratch);
   char* first_worker = reinterpret_cast<char*>(doubles + sweep.doubles);
-  const auto run = [&](Index part, int worker) {
+  const auto run = [&](Index turn, int worker) {
+    const Index part = sweep.runs_backwards ? sweep.geometry.parts - 1 - turn : turn;
     Interpreter(sweep, places, doubles, first_worker + worker * WorkerBytes(sweep), part).Run();
   };
   if (sweep.geometry.parts == 1) {

@@ -28,7 +28,7 @@ struct Term {
   Kind kind;
   Index size;
   Index domain;  // The elements that are visited to compute it. Only a sum has more than its size.
-  Function function = Function::kCopy;
+  Function function = Function::kCopy;  // A sum adds up its one operand, or with kMul the products of two.
   std::vector<Operand> operands = {};
   Pattern sum_pattern = {};  // Where in a sum each element of the domain is added.
   Index divisor = 1;
