@@ -24,6 +24,17 @@ bool MutatesTensors(const std::vector<Node*>& nodes) {
   });
 }
 
+bool IsUpdateOf(Value handle, const Node* node) {
+  return IsUpdate(node->def()) && GraphEditor::Input(node, 0) == handle;
+}
+
+bool FollowsItsUpdate(const Node* read) {
+  for (const Edge* edge : read->in_edges()) {
+    if (IsUpdateOf(GraphEditor::Input(read, 0), edge->src())) return true;
+  }
+  return false;
+}
+
 class ChainFinder {
  public:
   explicit ChainFinder(GraphEditor& graph) : graph_(graph) {}
@@ -65,7 +76,8 @@ class ChainFinder {
     int members = 0;
     for (const Node* node : nodes) {
       Facts& facts = FactsOf(node);
-      if (!graph_.MayTouch(node)) continue;
+      const bool is_in_update = graph_.IsVariableAccess(node) && (IsUpdate(node->def()) || FollowsItsUpdate(node));
+      if (!graph_.MayTouch(node) && !is_in_update) continue;
       if (node->IsConstant()) {
         const auto& shape = node->attrs().Find("value")->tensor().tensor_shape();
         double elements = 1;
@@ -97,19 +109,35 @@ class ChainFinder {
            a->assigned_device_name() == b->assigned_device_name();
   }
 
+  // Members that read the same array can share the pass over it.
+  void JoinSiblings(const std::vector<Node*>& nodes, DisjointSets* sets) {
+    std::map<std::pair<Value, int>, const Node*> first_readers;
+    for (Node* node : nodes) {
+      if (FactsOf(node).cost.value_or(0) == 0 || node->num_outputs() == 0) continue;
+      for (int i = 0; i < node->num_inputs(); ++i) {
+        const Value input = GraphEditor::Input(node, i);
+        if (input.node->IsConstant() || Bytes(input) <= sizeof(float) || Bytes(input) < Bytes({node, 0})) continue;
+        const Node* first = first_readers.emplace(std::make_pair(input, FactsOf(node).level), node).first->second;
+        if (MayShareAChain(first, node)) sets->Join(first->id(), node->id());
+      }
+    }
+  }
+
   void Group(const std::vector<Node*>& nodes) {
     DisjointSets sets(facts_.size());
     for (const Node* node : nodes) {
       const std::vector<const Node*> predecessors = Predecessors(node);
       int level = 0;
       for (const Node* before : predecessors) {
-        level = std::max(level, FactsOf(before).level + !MayShareAChain(before, node));
+        const bool leaves_a_chain = FactsOf(before).cost && !MayShareAChain(before, node);
+        level = std::max(level, FactsOf(before).level + leaves_a_chain);
       }
       FactsOf(node).level = level;
       for (const Node* before : predecessors) {
-        if (FactsOf(before).level == level) sets.Join(before->id(), node->id());
+        if (FactsOf(before).cost && FactsOf(before).level == level) sets.Join(before->id(), node->id());
       }
     }
+    JoinSiblings(nodes, &sets);
     std::vector<Node*> by_level = nodes;
     std::stable_sort(by_level.begin(), by_level.end(),
                      [&](const Node* a, const Node* b) { return facts_[a->id()].level < facts_[b->id()].level; });
@@ -145,7 +173,7 @@ class ChainFinder {
   }
 
   bool MayCopy(const Node* node, int chain) {
-    return FactsOf(node).cost && FactsOf(node).chain != chain && node->num_outputs() == 1 &&
+    return FactsOf(node).cost && FactsOf(node).chain != chain && graph_.MayTouch(node) && node->num_outputs() == 1 &&
            TypeOf(node->output_type(0)) != Type::kInteger && !IsReduction(node->def()) &&
            node->assigned_device_name() == (*chains_[chain].begin())->assigned_device_name();
   }
@@ -237,12 +265,37 @@ class ChainFinder {
     for (const auto& [constant, copy] : copies) graph_.RemoveIfUnused(constant);
   }
 
+  // A read that stayed outside would hold on to the old value, and the update would need new memory.
+  void TakeInReads(int chain) {
+    for (const Node* update : std::vector<Node*>(chains_[chain].begin(), chains_[chain].end())) {
+      if (!IsUpdate(update->def())) continue;
+      const Value handle = GraphEditor::Input(update, 0);
+      for (const Edge* edge : handle.node->out_edges()) {
+        Node* read = edge->dst();
+        if (edge->src_output() != handle.port || read->type_string() != "ReadVariableOp") continue;
+        if (!graph_.IsVariableAccess(read) || FactsOf(read).cost || !MemberCost(read->def())) continue;
+        if (read->assigned_device_name() != update->assigned_device_name() || !LeadsOnlyInto(read, chain)) continue;
+        FactsOf(read).cost = 0;
+        FactsOf(read).chain = chain;
+        chains_[chain].insert(read);
+      }
+    }
+  }
+
+  bool LeadsOnlyInto(const Node* node, int chain) {
+    const auto& edges = node->out_edges();
+    return !edges.empty() && std::all_of(edges.begin(), edges.end(),
+                                         [&](const Edge* edge) { return FactsOf(edge->dst()).chain == chain; });
+  }
+
   void Fuse(int chain) {
     const auto computes = [&](const Node* member) { return *FactsOf(member).cost > 0; };
     if (std::count_if(chains_[chain].begin(), chains_[chain].end(), computes) < 2) return;
+    TakeInReads(chain);
     TakeInConstants(chain);
     Replacement replacement{kChainOp, {chains_[chain].begin(), chains_[chain].end()}, {}, {}, {}};
     for (Node* member : replacement.members) {
+      if (graph_.IsVariableAccess(member)) replacement.op = kUpdateOp;
       for (int port = 0; port < member->num_outputs(); ++port) {
         const auto is_outside = [&](const Node* reader) { return FactsOf(reader).chain != chain; };
         if (AnyReader({member, port}, is_outside)) replacement.outputs.push_back({member, port});

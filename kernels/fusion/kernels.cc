@@ -1,10 +1,12 @@
 // The kernel of a chain. It plans once for each set of shapes, and then only allocates and sweeps.
+#include <cstring>
 #include <memory>
 #include <mutex>
 
 #include "fusion/chains.h"
 #include "fusion/members.h"
 #include "fusion/plan.h"
+#include "fusion/variables.h"
 #include "passes/rewrite.h"
 #include "runtime/kernel.h"
 
@@ -40,6 +42,107 @@ struct Prepared {
   Index shared_bytes = 0;
 };
 
+using Arguments = absl::InlinedVector<const Tensor*, 64>;
+
+Tensor Integers(tensorflow::DataType type, const std::vector<Index>& values) {
+  Tensor tensor(type, TensorShape({static_cast<Index>(values.size())}));
+  if (type == tensorflow::DT_INT64) {
+    std::copy(values.begin(), values.end(), static_cast<std::int64_t*>(tensor.data()));
+  } else {
+    std::copy(values.begin(), values.end(), static_cast<std::int32_t*>(tensor.data()));
+  }
+  return tensor;
+}
+
+// One run of a plan.
+class Call {
+ public:
+  Call(OpKernelContext* context, const Prepared& prepared, const Arguments& arguments, const LockedVariables& variables)
+      : context_(context),
+        prepared_(prepared),
+        plan_(*prepared.plan),
+        arguments_(arguments),
+        variables_(variables),
+        buffers_(plan_.buffers.size()) {}
+
+  // False, with nothing changed, if there is too little memory.
+  bool Compute() {
+    KernelWorkers workers(context_);
+    size_t sweep_bytes = 0;
+    for (const Sweep& sweep : plan_.sweeps) sweep_bytes = std::max(sweep_bytes, ScratchBytes(sweep, workers.Count()));
+    char* shared = static_cast<char*>(workers.Scratch(prepared_.shared_bytes + sweep_bytes));
+    if (!shared) return false;
+    absl::InlinedVector<void*, 128> places;
+    for (const Tensor* argument : arguments_) places.push_back(argument->data());
+    for (size_t i = 0; i < plan_.buffers.size(); ++i) {
+      const Index offset = prepared_.shared_offsets[i];
+      if (offset < 0 && !Allocate(plan_.buffers[i], &buffers_[i])) return false;
+      places.push_back(offset < 0 ? buffers_[i].data() : shared + offset);
+    }
+    for (const Sweep& sweep : plan_.sweeps) RunSweep(sweep, places.data(), shared + prepared_.shared_bytes, workers);
+    return true;
+  }
+
+  void Deliver(const std::vector<int>& updated) {
+    const int count = context_->num_outputs();
+    for (int i = 0; i < count; ++i) {
+      if (plan_.outputs[i].place < 0) {
+        context_->set_output(i, Integers(context_->expected_output_dtype(i), plan_.outputs[i].integers));
+      } else if (!IsUpdatedInPlace(plan_.outputs[i].place, updated)) {
+        context_->set_output(i, Result(i));
+      } else if (Tensor* copy = Output(context_, i, prepared_.output_shapes[i])) {
+        std::memcpy(copy->data(), Result(i).data(), copy->TotalBytes());
+      }
+    }
+    for (size_t i = 0; i < updated.size(); ++i) *variables_.At(updated[i])->tensor() = Result(count + i);
+  }
+
+ private:
+  bool Allocate(const Buffer& buffer, Tensor* tensor) const {
+    const bool is_output = buffer.output >= 0 && buffer.output < context_->num_outputs();
+    const auto type = is_output ? context_->expected_output_dtype(buffer.output) : tensorflow::DT_FLOAT;
+    const TensorShape shape({buffer.bytes / tensorflow::DataTypeSize(type)});
+    if (buffer.donor >= 0 && variables_.At(buffer.donor)) {
+      // Whoever has read the variable and still holds the value must not see it change.
+      if (arguments_[buffer.donor]->RefCountIsOne()) return tensor->CopyFrom(*arguments_[buffer.donor], shape);
+    } else if (buffer.donor >= 0) {
+      const auto attributes =
+          is_output ? context_->output_alloc_attr(buffer.output) : tensorflow::AllocatorAttributes();
+      const int index = is_output ? buffer.output : OpKernelContext::Params::kNoReservation;
+      if (auto taken =
+              context_->forward_input(buffer.donor, index, type, shape, tensorflow::DEVICE_MEMORY, attributes)) {
+        *tensor = std::move(*taken);
+        return true;
+      }
+    }
+    return Temporary(context_, type, shape, tensor);
+  }
+
+  Tensor Result(int output) const {
+    const size_t place = plan_.outputs[output].place;
+    const Tensor& array = place < arguments_.size() ? *arguments_[place] : buffers_[place - arguments_.size()];
+    Tensor result;
+    [[maybe_unused]] const bool has_its_size = result.CopyFrom(array, prepared_.output_shapes[output]);
+    return result;
+  }
+
+  // Whether `place` is the memory of a variable that sparse updates change without asking who else holds it.
+  bool IsUpdatedInPlace(int place, const std::vector<int>& updated) const {
+    const tensorflow::Var* variable = variables_.At(place);
+    for (size_t i = 0; i < updated.size(); ++i) {
+      if (plan_.outputs[context_->num_outputs() + i].place == place) variable = variables_.At(updated[i]);
+    }
+    return variable && variable->copy_on_read_mode;
+  }
+
+  OpKernelContext* const context_;
+  const Prepared& prepared_;
+  const Plan& plan_;
+  const Arguments& arguments_;
+  const LockedVariables& variables_;
+  absl::InlinedVector<Tensor, 16> buffers_;
+};
+
 class ChainKernel : public FusedKernel {
  public:
   explicit ChainKernel(OpKernelConstruction* construction)
@@ -47,74 +150,25 @@ class ChainKernel : public FusedKernel {
 
  private:
   bool Fast(OpKernelContext* context) override {
-    const std::shared_ptr<const Prepared> prepared = Find(context);
+    LockedVariables variables;
+    if (!variables.Lock(context)) return false;
+    Arguments arguments;
+    for (int i = 0; i < num_inputs(); ++i) {
+      arguments.push_back(variables.At(i) ? variables.At(i)->tensor() : &context->input(i));
+    }
+    for (const Tensor& constant : chain_.constants) arguments.push_back(&constant);
+    const std::shared_ptr<const Prepared> prepared = Find(arguments);
     if (!prepared->plan) return false;
-    const Plan& plan = *prepared->plan;
-    KernelWorkers workers(context);
-    size_t sweep_bytes = 0;
-    for (const Sweep& sweep : plan.sweeps) sweep_bytes = std::max(sweep_bytes, ScratchBytes(sweep, workers.Count()));
-    char* shared = static_cast<char*>(workers.Scratch(prepared->shared_bytes + sweep_bytes + 1));
-    if (!shared) return false;
-
-    absl::InlinedVector<void*, 64> places;
-    for (int i = 0; i < chain_.expression.argument_count; ++i) places.push_back(ArgumentAt(context, i).data());
-    absl::InlinedVector<Tensor, 16> tensors(plan.buffers.size());
-    for (size_t i = 0; i < plan.buffers.size(); ++i) {
-      const Index offset = prepared->shared_offsets[i];
-      if (offset < 0 && !Allocate(context, *prepared, plan.buffers[i], &tensors[i])) return false;
-      places.push_back(offset < 0 ? tensors[i].data() : shared + offset);
-    }
-    for (const Sweep& sweep : plan.sweeps) RunSweep(sweep, places.data(), shared + prepared->shared_bytes, workers);
-
-    for (size_t i = 0; i < plan.outputs.size(); ++i) {
-      const int place = plan.outputs[i].place, buffer = place - chain_.expression.argument_count;
-      Tensor output;
-      if (place < 0) {
-        output = Integers(output_type(i), plan.outputs[i].integers);
-      } else if (!output.CopyFrom(buffer < 0 ? ArgumentAt(context, place) : tensors[buffer],
-                                  prepared->output_shapes[i])) {
-        context->SetStatus(absl::InternalError("A fused chain planned an output of the wrong size"));
-        break;
-      }
-      context->set_output(i, std::move(output));
-    }
+    Call call(context, *prepared, arguments, variables);
+    if (!call.Compute()) return false;
+    call.Deliver(chain_.updated);
     return true;
   }
 
-  const Tensor& ArgumentAt(OpKernelContext* context, int i) const {
-    return i < num_inputs() ? context->input(i) : chain_.constants[i - num_inputs()];
-  }
-
-  bool Allocate(OpKernelContext* context, const Prepared& prepared, const Buffer& buffer, Tensor* tensor) const {
-    const bool is_output = buffer.output >= 0;
-    const auto type = is_output ? output_type(buffer.output) : tensorflow::DT_FLOAT;
-    const TensorShape shape = is_output ? prepared.output_shapes[buffer.output] : TensorShape({buffer.bytes / 4});
-    if (buffer.donor >= 0) {
-      const auto attributes = is_output ? context->output_alloc_attr(buffer.output) : tensorflow::AllocatorAttributes();
-      const int index = is_output ? buffer.output : OpKernelContext::Params::kNoReservation;
-      if (auto taken =
-              context->forward_input(buffer.donor, index, type, shape, tensorflow::DEVICE_MEMORY, attributes)) {
-        *tensor = std::move(*taken);
-        return true;
-      }
-    }
-    return Temporary(context, type, shape, tensor);
-  }
-
-  static Tensor Integers(tensorflow::DataType type, const std::vector<Index>& values) {
-    Tensor tensor(type, TensorShape({static_cast<Index>(values.size())}));
-    if (type == tensorflow::DT_INT64) {
-      std::copy(values.begin(), values.end(), static_cast<std::int64_t*>(tensor.data()));
-    } else {
-      std::copy(values.begin(), values.end(), static_cast<std::int32_t*>(tensor.data()));
-    }
-    return tensor;
-  }
-
-  std::shared_ptr<const Prepared> Find(OpKernelContext* context) {
+  std::shared_ptr<const Prepared> Find(const Arguments& tensors) {
     absl::InlinedVector<Index, 128> key;
     for (int i = 0; i < num_inputs(); ++i) {
-      const Tensor& input = context->input(i);
+      const Tensor& input = *tensors[i];
       key.push_back(input.dims());
       for (int d = 0; d < input.dims(); ++d) key.push_back(input.dim_size(d));
       if (TypeOf(input.dtype()) != Type::kInteger) continue;
@@ -125,14 +179,16 @@ class ChainKernel : public FusedKernel {
       if (std::equal(key.begin(), key.end(), known->key.begin(), known->key.end())) return known;
     }
     if (plans_.size() == kMostPlans) plans_.pop_back();
-    plans_.insert(plans_.begin(), Prepare(context, {key.begin(), key.end()}));
+    plans_.insert(plans_.begin(), Prepare(tensors, {key.begin(), key.end()}));
     return plans_.front();
   }
 
-  std::shared_ptr<const Prepared> Prepare(OpKernelContext* context, std::vector<Index> key) const {
+  std::shared_ptr<const Prepared> Prepare(const Arguments& tensors, std::vector<Index> key) const {
     std::vector<Argument> arguments;
     for (int i = 0; i < chain_.expression.argument_count; ++i) {
-      arguments.push_back(Describe(ArgumentAt(context, i), /*may_be_overwritten=*/i < num_inputs()));
+      const bool is_updated = std::find(chain_.updated.begin(), chain_.updated.end(), i) != chain_.updated.end();
+      const bool is_value = i < num_inputs() && input_type(i) != tensorflow::DT_RESOURCE;
+      arguments.push_back(Describe(*tensors[i], /*may_be_overwritten=*/is_value || is_updated));
     }
     auto prepared = std::make_shared<Prepared>();
     prepared->key = std::move(key);
@@ -153,6 +209,7 @@ class ChainKernel : public FusedKernel {
 };
 
 const Rewrite rewrite(kChainOp, kLastPriority, FuseChains, Make<ChainKernel>);
+const Rewrite update(kUpdateOp, kLastPriority, nullptr, Make<ChainKernel>, Rewrite::State::kStateful);
 
 }  // namespace
 }  // namespace tfbuild::fusion

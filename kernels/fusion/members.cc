@@ -96,6 +96,7 @@ bool HasChainTypes(const NodeDef& node) {
     return AttributeOf(node, "SrcT").type() == tensorflow::DT_BOOL &&
            AttributeOf(node, "DstT").type() == tensorflow::DT_FLOAT;
   }
+  if (node.op() == "ReadVariableOp" || IsUpdate(node)) return AttributeOf(node, "dtype").type() == tensorflow::DT_FLOAT;
   return node.op().rfind("Logical", 0) == 0 || AttributeOf(node, "T").type() == tensorflow::DT_FLOAT;
 }
 
@@ -125,12 +126,16 @@ class Translator {
     const std::string& op = node.def.op();
     std::vector<int> inputs;
     for (const int input : node.inputs) inputs.push_back(values_[input]);
+    if (IsUpdate(node.def))
+      return Update(node.inputs[0], op == "AssignAddVariableOp" ? Function::kAdd : Function::kSub, inputs[1]);
     int& value = values_[node.first_output];
     if (const Simple* simple = FindSimple(op)) {
       if (simple->swaps_operands) std::swap(inputs[0], inputs[1]);
       const auto& squeezed = AttributeOf(node.def, "squeeze_dims").list().i();
       value = Add({simple->kind, inputs, simple->function, AttributeOf(node.def, "keep_dims").b(),
                    Shape(squeezed.begin(), squeezed.end())});
+    } else if (op == "ReadVariableOp") {
+      value = inputs[0];
     } else if (op == "AddN") {
       value = inputs[0];
       for (size_t i = 1; i < inputs.size(); ++i) value = Add({Kind::kApplyToEqual, {value, inputs[i]}, Function::kAdd});
@@ -153,6 +158,7 @@ class Translator {
   Translation Finish(const std::vector<int>& outputs, const tensorflow::DataTypeVector& types) {
     for (size_t i = 0; i < outputs.size(); ++i)
       result_.expression.outputs.push_back({values_[outputs[i]], TypeOf(types[i])});
+    for (const int handle : result_.updated) result_.expression.outputs.push_back({values_[handle], Type::kFloat});
     return std::move(result_);
   }
 
@@ -164,6 +170,11 @@ class Translator {
   }
 
   int Apply(Function function, std::vector<int> inputs) { return Add({Kind::kApply, std::move(inputs), function}); }
+
+  void Update(int handle, Function function, int change) {
+    if (values_[handle] == handle) result_.updated.push_back(handle);
+    values_[handle] = Add({Kind::kApplyToEqual, {values_[handle], change}, function});
+  }
 
   Translation result_;
   std::vector<int> values_;  // The expression's number for each value of the originals.
@@ -181,7 +192,8 @@ std::optional<int> MemberCost(const NodeDef& node) {
                             simple->kind == Kind::kShape;
     return rearranges && node.op() != "Cast" ? 0 : Cost(simple->function);
   }
-  if (node.op() == "ShapeN") return 0;
+  if (node.op() == "ShapeN" || node.op() == "ReadVariableOp") return 0;
+  if (IsUpdate(node)) return 1;
   if (node.op() == "AddN") return AttributeOf(node, "N").i() - 1;
   if (node.op() == "_MklSwish") return Cost(Function::kSigmoid) + 1;
   if (IsLeaky(node)) return 3;
@@ -195,6 +207,8 @@ std::optional<int> MemberCost(const NodeDef& node) {
   return cost;
 }
 
+bool IsUpdate(const NodeDef& node) { return node.op() == "AssignAddVariableOp" || node.op() == "AssignSubVariableOp"; }
+
 bool IsReduction(const NodeDef& node) {
   return node.op() == "Sum" || node.op() == "Mean" || node.op() == "BiasAddGrad";
 }
@@ -206,7 +220,7 @@ Translation Translate(const Originals& originals, int input_count, const tensorf
 }
 
 Type TypeOf(tensorflow::DataType type) {
-  if (type == tensorflow::DT_FLOAT) return Type::kFloat;
+  if (type == tensorflow::DT_FLOAT || type == tensorflow::DT_RESOURCE) return Type::kFloat;
   return type == tensorflow::DT_BOOL ? Type::kBool : Type::kInteger;
 }
 

@@ -13,11 +13,16 @@ namespace tfbuild::fusion {
 // The `Cost` of the node for each element, which is 0 if it only rearranges. Nothing if a chain cannot hold it.
 std::optional<int> MemberCost(const tensorflow::NodeDef& node);
 
+bool IsUpdate(const tensorflow::NodeDef& node);
+
 bool IsReduction(const tensorflow::NodeDef& node);
 
 struct Translation {
   Expression expression;
   std::vector<tensorflow::Tensor> constants;  // The arguments that follow the node's inputs.
+  // The inputs whose variables change. Their new values follow the node's own outputs. As an argument, a variable's
+  // handle stands for its value.
+  std::vector<int> updated;
 };
 
 // Each original is a `Const` or has a `MemberCost`.

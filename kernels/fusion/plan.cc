@@ -40,6 +40,9 @@ class Memory {
     std::vector<int>& unused = unused_[stored.size];
     Buffer buffer{stored.is_bytes ? stored.size : stored.size * Index{sizeof(float)}};
     if (!stored.is_bytes && !unused.empty()) {
+      // With its first operand's place if that is free, an update leaves a variable in the memory that it has.
+      const auto own = std::find(unused.begin(), unused.end(), places_[stored.operands[0].term]);
+      if (own != unused.end()) std::iter_swap(own, unused.end() - 1);
       const int place = unused.back();
       unused.pop_back();
       if (static_cast<size_t>(place) >= arguments_.size()) return places_[term] = place;

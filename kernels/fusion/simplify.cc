@@ -8,8 +8,10 @@ struct Pair {
   Function first, second, both;
 };
 constexpr Pair kPairs[] = {
-    {Function::kMul, Function::kAdd, Function::kMulThenAdd}, {Function::kMul, Function::kMul, Function::kMulThenMul},
-    {Function::kAdd, Function::kAdd, Function::kAddThenAdd}, {Function::kSub, Function::kMul, Function::kSubThenMul},
+    {Function::kMul, Function::kAdd, Function::kMulThenAdd},
+    {Function::kMul, Function::kMul, Function::kMulThenMul},
+    {Function::kAdd, Function::kAdd, Function::kAddThenAdd},
+    {Function::kSub, Function::kMul, Function::kSubThenMul},
 };
 
 // The mask of a rectifier's gradient is the same before and after the rectifier.

@@ -40,12 +40,11 @@ bool HasConsumers(const Node* node) {
   return false;
 }
 
-bool IsPlainComputation(const Node* node) {
-  if (!node->IsOp() || node->op_def().is_stateful() || node->IsControlFlow() || node->IsFunctionCall()) return false;
+bool HasReferenceTypes(const Node* node) {
   for (const Edge* edge : node->in_edges()) {
-    if (!edge->IsControlEdge() && tensorflow::IsRefType(edge->src()->output_type(edge->src_output()))) return false;
+    if (!edge->IsControlEdge() && tensorflow::IsRefType(edge->src()->output_type(edge->src_output()))) return true;
   }
-  return std::none_of(node->output_types().begin(), node->output_types().end(), tensorflow::IsRefType);
+  return std::any_of(node->output_types().begin(), node->output_types().end(), tensorflow::IsRefType);
 }
 
 // The fused node, with `inputs` extended by what else the members read.
@@ -89,16 +88,20 @@ NodeDef Describe(const Replacement& replacement, const std::vector<Node*>& membe
 
 }  // namespace
 
-GraphEditor::GraphEditor(tensorflow::Graph* graph, const std::function<bool(const Node*)>& may_touch)
+GraphEditor::GraphEditor(tensorflow::Graph* graph, const std::set<std::string>& local_cpus,
+                         const std::set<std::string>& named)
     : graph_(graph), facts_(graph->num_node_ids()) {
   Number();
   Gates gates;
   for (const Node* node : Nodes()) {
     Facts& facts = FactsOf(node);
     facts.gates = gates.Visit(node);
+    if (!node->IsOp() || facts.position == 0 || !local_cpus.count(node->assigned_device_name())) continue;
+    if (node->IsControlFlow() || node->IsFunctionCall() || HasReferenceTypes(node) || IsMarkedForOthers(node)) continue;
     // A node without consumers is there because it was asked for.
-    facts.may_touch = facts.position > 0 && IsPlainComputation(node) && HasConsumers(node) &&
-                      !IsMarkedForOthers(node) && may_touch(node);
+    facts.may_touch = !node->op_def().is_stateful() && HasConsumers(node) && !named.count(node->name());
+    const std::string& op = node->type_string();
+    facts.is_variable_access = op == "ReadVariableOp" || op == "AssignAddVariableOp" || op == "AssignSubVariableOp";
   }
 }
 
@@ -275,9 +278,12 @@ Node* GraphEditor::Replace(const Replacement& replacement) {
   std::vector<Node*> members = replacement.members;
   SortByPosition(&members);
   members.erase(std::unique(members.begin(), members.end()), members.end());
+  const tensorflow::OpDef* op = nullptr;
+  if (!graph_->op_registry()->LookUpOpDef(replacement.op, &op).ok()) return nullptr;
   ++member_mark_;
   for (const Node* member : members) {
-    if (!MayTouch(member) || member->assigned_device_name() != members[0]->assigned_device_name()) return nullptr;
+    if (!MayTouch(member) && !(IsVariableAccess(member) && op->is_stateful())) return nullptr;
+    if (member->assigned_device_name() != members[0]->assigned_device_name()) return nullptr;
     FactsOf(member).mark = member_mark_;
   }
   if (members.empty() || !KeepsAllResults(replacement)) return nullptr;
@@ -285,7 +291,9 @@ Node* GraphEditor::Replace(const Replacement& replacement) {
   const auto overtaken = gates ? FindOvertaken(members) : std::nullopt;
   if (!overtaken) return nullptr;
 
-  Facts facts{/*may_touch=*/false, *gates, FactsOf(members.back()).position, /*mark=*/0, {}};
+  Facts facts;
+  facts.gates = *gates;
+  facts.position = FactsOf(members.back()).position;
   InferShapes();  // Inference cannot see through a fused node.
   for (const Value& output : replacement.outputs) facts.shapes.push_back(Shape(output));
   std::vector<Value> inputs = replacement.inputs;

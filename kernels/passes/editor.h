@@ -9,6 +9,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -46,8 +47,8 @@ struct Replacement {
 
 class GraphEditor {
  public:
-  // `may_touch` rules nodes out for reasons that lie outside the graph, such as their device.
-  GraphEditor(tensorflow::Graph* graph, const std::function<bool(const Node*)>& may_touch);
+  // `named` are the nodes that the program asks to have run.
+  GraphEditor(tensorflow::Graph* graph, const std::set<std::string>& local_cpus, const std::set<std::string>& named);
 
   // Calls `visit` for each node that may be touched, producers first. `visit` may replace nodes.
   void ForEachNode(const std::function<void(Node*)>& visit);
@@ -62,6 +63,10 @@ class GraphEditor {
 
   // Whether the node is stateless, runs on this process's CPU outside XLA, and is not asked for by name.
   bool MayTouch(const Node* node) const { return facts_[node->id()].may_touch; }
+
+  // Whether the node is ruled out only because it reads a variable or adds to one. It may be a member of a
+  // stateful op, which TensorFlow neither prunes nor merges with another.
+  bool IsVariableAccess(const Node* node) const { return facts_[node->id()].is_variable_access; }
 
   static Value Input(const Node* node, int index);
 
@@ -93,6 +98,7 @@ class GraphEditor {
  private:
   struct Facts {
     bool may_touch = false;
+    bool is_variable_access = false;
     Gates::Id gates = 0;
     std::int64_t position = 0;  // Grows along every edge.
     int mark = 0;

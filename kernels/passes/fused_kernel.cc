@@ -159,10 +159,13 @@ FusedKernel::FusedKernel(tensorflow::OpKernelConstruction* construction)
 FusedKernel::~FusedKernel() = default;
 
 void FusedKernel::Compute(OpKernelContext* context) {
-  {
+  try {
     Timed timed(fast_calls_);
     if (Fast(context)) return;
     timed.Decline();
+  } catch (const std::bad_alloc&) {
+    // The originals cannot take over, as an input may be overwritten by now.
+    return context->SetStatus(absl::ResourceExhaustedError("OOM when allocating working memory for " + name()));
   }
   const Timed timed(replays_);
   // Most fused nodes never decline, so their originals' kernels are made only when needed.

@@ -66,10 +66,10 @@ class Pass : public tensorflow::GraphOptimizationPass {
     if (options.function_def) {
       for (const auto& control_output : options.function_def->control_ret()) named.insert(control_output.second);
     }
-    GraphEditor editor(options.graph->get(), [&](const Node* node) {
-      return local_cpus.count(node->assigned_device_name()) && !named.count(node->name());
-    });
-    for (const Rewrite* rewrite : Rewrites()) rewrite->apply(editor);
+    GraphEditor editor(options.graph->get(), local_cpus, named);
+    for (const Rewrite* rewrite : Rewrites()) {
+      if (rewrite->apply) rewrite->apply(editor);
+    }
     tensorflow::FixupSourceAndSinkEdges(options.graph->get());
     return absl::OkStatus();
   }
@@ -83,6 +83,7 @@ void RegisterOp(const Rewrite& rewrite) {
   op.Input("inputs: Tin").Output("outputs: Tout");
   op.Attr("Tin: list(type) >= 0").Attr("Tout: list(type) >= 0");
   op.Attr("originals: list(string)").Attr("wiring: list(int)").Attr("settings: list(int)");
+  if (rewrite.state == Rewrite::State::kStateful) op.SetIsStateful();
   op.SetShapeFn(tensorflow::shape_inference::UnknownShape);
   tensorflow::OpRegistry::Global()->Register([op](tensorflow::OpRegistrationData* data) { return op.Finalize(data); });
   const tensorflow::kernel_factory::OpKernelRegistrar kernel(
@@ -102,8 +103,8 @@ const InstallHook hook([] {
 
 }  // namespace
 
-Rewrite::Rewrite(const char* op, int priority, Apply apply, MakeKernel make_kernel)
-    : op(op), priority(priority), apply(apply), make_kernel(make_kernel) {
+Rewrite::Rewrite(const char* op, int priority, Apply apply, MakeKernel make_kernel, State state)
+    : op(op), priority(priority), apply(apply), make_kernel(make_kernel), state(state) {
   Rewrites().push_back(this);
 }
 

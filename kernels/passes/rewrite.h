@@ -21,13 +21,16 @@ struct Rewrite {
   using Apply = void (*)(GraphEditor& graph);
   using MakeKernel = tensorflow::OpKernel* (*)(tensorflow::OpKernelConstruction*);
 
-  // `op` starts with "_Tfbuild". Lower priorities run first.
-  Rewrite(const char* op, int priority, Apply apply, MakeKernel make_kernel);
+  enum class State { kStateless, kStateful };
+
+  // `op` starts with "_Tfbuild". Lower priorities run first. `apply` is null if another rewrite makes this op's nodes.
+  Rewrite(const char* op, int priority, Apply apply, MakeKernel make_kernel, State state = State::kStateless);
 
   const char* const op;
   const int priority;
   const Apply apply;
   const MakeKernel make_kernel;
+  const State state;
 };
 
 template <class Kernel>
