@@ -15,8 +15,9 @@ constexpr Size kBlockIfPacked = {96, 512, kDepthBlock};
 // Where each block of the right operand is packed as it comes, more rows share that work.
 constexpr Size kBlockIfUnpacked = {192, 192, kDepthBlock};
 constexpr Index kFewestRows = 8 * kTileRows;
-// Up to here, a panel is used too few times for its copy to pay.
-constexpr Index kMostRowsInPlace = 2 * kTileRows;
+// With so few rows, a panel is used too few times for its copy to pay. Long runs of a few of the right operand's
+// rows are read in place, which the CPU's prefetcher can follow.
+constexpr Size kBlockInPlace = {2 * kTileRows, 1024, 32};
 
 Index TermGroups(Size size) {
   constexpr Index kEnoughParts = 32, kFewestTerms = 1024;
@@ -83,9 +84,12 @@ Matrix LeftMatrix::Block(Range rows, Range terms, float* scratch) const {
 }
 
 Blocking::Blocking(Size size, bool left_is_transposed, bool right_is_packed, Index wanted_parts) : size_(size) {
-  const Size most = right_is_packed ? kBlockIfPacked : kBlockIfUnpacked;
+  Size most = right_is_packed ? kBlockIfPacked : kBlockIfUnpacked;
+  if (!right_is_packed && size.rows <= kBlockInPlace.rows && size.columns >= kBlockIfUnpacked.columns) {
+    most = kBlockInPlace;
+  }
   block_ = {EvenBlock(size.rows, most.rows, kTileRows), EvenBlock(size.columns, most.columns, kPanelWidth),
-            EvenBlock(size.depth, left_is_transposed ? kTransposedDepthBlock : most.depth, 4)};
+            EvenBlock(size.depth, std::min(most.depth, left_is_transposed ? kTransposedDepthBlock : kDepthBlock), 4)};
   for (;;) {
     row_blocks_ = DivideUp(size.rows, block_.rows);
     column_blocks_ = DivideUp(size.columns, block_.columns);
@@ -130,7 +134,7 @@ bool Blocking::Multiply(const Product& product, Index part, Range terms, float* 
       right = all.From(term, columns.first);
       upcoming = all.From(term + depth < end ? term + depth : 0, columns.first).data;
     } else if (const Matrix block = product.right.matrix.From(term, columns.first);
-               rows.count <= kMostRowsInPlace && fills_registers && block.column_stride == 1) {
+               rows.count <= kBlockInPlace.rows && fills_registers && block.column_stride == 1) {
       right = Panels::InPlace(block.data, block.row_stride);
     } else {
       Pack(block, depth, columns.count, right_scratch, right.panel_stride);

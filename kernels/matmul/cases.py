@@ -2,51 +2,142 @@
 
 from __future__ import annotations
 
+import itertools
+from typing import Any
+
 import numpy as np
-from tfbuild_child.kernel_cases import Case, Cases, Inputs
+from tfbuild_child.kernel_cases import Case, Cases, Claims, Inputs, Shape
+
+_TRANSPOSES = list(itertools.product((False, True), repeat=2))
+
+
+def _held_to_float64(case: Case, equation: str, left: Any, right: Any) -> Case:
+    if left.dtype == np.float64:
+        return case
+    return case.with_reference(
+        lambda: np.einsum(equation, np.float64(left), np.float64(right), optimize=True)
+    )
 
 
 def _matmul(inputs: Inputs) -> Cases:
     def product(m: int, k: int, n: int, a: bool = False, b: bool = False) -> Case:
-        return inputs.case(
-            inputs.values((k, m) if a else (m, k)),
-            inputs.values((n, k) if b else (k, n)),
-            transpose_a=a,
-            transpose_b=b,
-        )
+        left, right = inputs.values((k, m) if a else (m, k)), inputs.values((n, k) if b else (k, n))
+        equation = f"{'km' if a else 'mk'},{'nk' if b else 'kn'}->mn"
+        return _held_to_float64(inputs.case(left, right, transpose_a=a, transpose_b=b), equation, left, right)
 
     def others() -> list[Case]:
-        sizes = [
-            (1, 1, 1),
-            (3, 5, 7),
-            (1, 40, 33),
-            (33, 40, 1),
-            (37, 1, 50),
-            (0, 3, 4),
-            (3, 0, 4),
-            (131, 150, 203),
-            (999, 9, 203),
-            (11, 300, 270),
-            (50, 999, 60),
-            (45, 300, 16),
-            (45, 300, 8),
-        ]
-        cases = [product(*size, a, b) for size in sizes for a in (False, True) for b in (False, True)]
+        tiny = [(1, 1, 1), (3, 5, 7), (1, 40, 33), (33, 40, 1), (37, 1, 50), (0, 3, 4), (3, 0, 4), (9, 40, 2)]
+        blocked = [(131, 150, 203), (999, 9, 203), (11, 300, 270), (50, 2500, 60), (45, 300, 8)]
+        cases = [product(*size, a, b) for size in tiny + blocked for a, b in _TRANSPOSES]
         cases += [inputs.case(x, inputs.values((20, 9))) for x in inputs.spoiled((11, 20))]
-        return [
-            *cases,
-            inputs.case(inputs.values((3, 4)), inputs.values((5, 6))),
-            inputs.case(inputs.values((3,)), inputs.values((3, 2))),
+        misfits = [((3, 4), (5, 6)), ((3, 1), (5, 6)), ((3,), (3, 6)), ((2, 3, 4), (2, 4, 6))]
+        return cases + [inputs.case(inputs.values(left), inputs.values(right)) for left, right in misfits]
+
+    if inputs.dtype == np.float64:
+        larger = [product(2048, 64, 64), product(64, 2048, 64, a=True), product(384, 384, 384)]
+    else:
+        larger = [product(32, 128, 256), product(32, 256, 128, b=True), product(128, 32, 256, a=True)]
+        larger += [product(2048, 3, 256), product(2048, 512, 16), product(1024, 256, 256)]
+    return [product(16, 64, 32), *larger], others
+
+
+def _batch_matmul(inputs: Inputs) -> Cases:
+    def product(left_batch: Shape, right_batch: Shape, size: Shape, a: bool = False, b: bool = False) -> Case:
+        m, k, n = size
+        left = inputs.values(left_batch + ((k, m) if a else (m, k)))
+        right = inputs.values(right_batch + ((n, k) if b else (k, n)))
+        equation = f"...{'km' if a else 'mk'},...{'nk' if b else 'kn'}->...mn"
+        return _held_to_float64(inputs.case(left, right, adj_x=a, adj_y=b), equation, left, right)
+
+    def others() -> list[Case]:
+        batches = [
+            ((), ()),
+            ((3,), ()),
+            ((), (3,)),
+            ((2, 3), (2, 3)),
+            ((2, 1), (1, 3)),
+            ((2, 3), (3,)),
+            ((0,), ()),
         ]
+        sizes = [(5, 7, 9), (1, 6, 8), (8, 1, 6), (8, 6, 1), (20, 33, 40)]
+        cases = [product(*batch, size, a, b) for batch in batches for size in sizes for a, b in _TRANSPOSES]
+        cases += [inputs.case(x, inputs.values((2, 20, 9))) for x in inputs.spoiled((2, 11, 20))]
+        misfits = [((2, 3, 4), (3, 4, 6)), ((2, 3, 1), (2, 5, 6)), ((4,), (2, 4, 6))]
+        return cases + [inputs.case(inputs.values(left), inputs.values(right)) for left, right in misfits]
 
-    wide = [product(2048, 64, 64), product(64, 2048, 64, a=True), product(384, 384, 384)]
-    narrow = [
-        product(2048, 3, 256),
-        product(2048, 512, 16),
-        product(2048, 16, 512, b=True),
-        product(512, 2048, 16, a=True),
+    timed = [
+        product((4,), (4,), (16, 16, 16)),
+        product((16,), (), (64, 128, 256)),
+        product((8, 4), (8, 4), (64, 32, 64), b=True),
     ]
-    return [product(16, 64, 32), *(wide if inputs.dtype == np.float64 else narrow)], others
+    return timed, others
 
 
-FAMILIES = {"matmul": _matmul}
+def _einsum(inputs: Inputs) -> Cases:
+    def einsum(equation: str, sizes: dict[str, int]) -> Case:
+        operands = equation.split("->")[0].replace("...", "yz").split(",")
+        left, right = (inputs.values(tuple(sizes[name] for name in names)) for names in operands)
+        return _held_to_float64(inputs.case([left, right], equation=equation), equation, left, right)
+
+    def random_equation() -> str:
+        left, right = (inputs.random.permutation(list("abcde"))[: inputs.random.integers(1, 5)] for _ in "lr")
+        kept = [
+            name
+            for name in inputs.random.permutation(sorted({*left, *right}))
+            if inputs.random.random() < 0.7
+        ]
+        return f"{''.join(left)},{''.join(right)}->{''.join(kept)}"
+
+    attention = ["abc,cde->abde", "afde,abde->adbf", "adbf,afde->abde", "abde,dec->abc", "abde,abc->cde"]
+
+    def others() -> list[Case]:
+        rare = [
+            "...ab,...bc->...ac",
+            "...ab,bc->...ac",
+            "a...b,bc->a...c",
+            "aa,ab->ab",
+            "ab,cd->abcd",
+            "ab,ab->",
+        ]
+        equations = [*attention, *rare, *(random_equation() for _ in range(60))]
+        cases = [einsum(equation, dict(zip("abcdefyz", (4, 9, 17, 5, 6, 7, 2, 3)))) for equation in equations]
+        cases += [einsum(equation, dict(zip("abcdef", (1, 9, 1, 5, 6, 1)))) for equation in attention]
+        misfits = [
+            ("ab,bc->ac", (3, 1)),
+            ("ab,bc->ad", (3, 5)),
+            ("...ab,bc->ac", (2, 3, 5)),
+            ("ab,bc->ac", (5,)),
+        ]
+        right = inputs.values((5, 6))
+        return cases + [inputs.case([inputs.values(left), right], equation=text) for text, left in misfits]
+
+    return [einsum(equation, dict(zip("abcdef", (8, 64, 128, 4, 32, 64)))) for equation in attention], others
+
+
+def _exact_for_whole_numbers(inputs: Inputs) -> Claims:
+    left, right = np.round(9 * inputs.values((50, 700))), np.round(9 * inputs.values((700, 60)))
+    yield inputs.case(left, right), lambda result: result == left.astype(np.int64) @ right.astype(np.int64)
+
+
+def _long_sums_are_accurate(inputs: Inputs) -> Claims:
+    """Terms of one sign, whose rounding errors do not cancel."""
+    for rows, depth, columns in ((1, 1_000_000, 1), (1, 200_000, 8), (8, 200_000, 8)):
+        left, right = inputs.values((rows, depth), "positive"), inputs.values((depth, columns), "positive")
+        exact = np.float64(left) @ np.float64(right)
+        allowed = 8 * np.finfo(np.float32).eps * exact
+        yield (
+            inputs.case(left, right),
+            lambda result, exact=exact, allowed=allowed: abs(result - exact) <= allowed,
+        )
+
+
+FAMILIES = {
+    "float32_matmul": _matmul,
+    "float64_matmul": _matmul,
+    "batch_matmul": _batch_matmul,
+    "einsum": _einsum,
+}
+PROPERTIES = {
+    "exact for whole numbers": _exact_for_whole_numbers,
+    "long sums are accurate": _long_sums_are_accurate,
+}

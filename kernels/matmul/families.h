@@ -1,4 +1,4 @@
-// Matrix products.
+// Matrix products. In float32 they run on the GEMM core; float64 has loops of its own.
 #pragma once
 
 #include "runtime/family.h"
@@ -12,6 +12,9 @@ struct Matrix {
 };
 using MatMulLoop = void (*)(Matrix left, Matrix right, void* out, Index out_stride, Index m, Index n, Index k);
 
-extern const Family<MatMulLoop> matmul;
+extern const Family<MatMulLoop> float64_matmul;
+extern const Family<NoLoop> float32_matmul;
+extern const Family<NoLoop> batch_matmul;
+extern const Family<NoLoop> einsum;
 
 }  // namespace tfbuild

@@ -1,5 +1,4 @@
-// Stock multiplies float32 with oneDNN, which picks its code at run time, but float64 with Eigen, which does not.
-// So float32 is taken only where one side is so narrow that oneDNN's packing does not pay.
+// The float64 matrix product. Stock leaves it to Eigen, which does not pick its code at run time.
 #pragma once
 
 #include <vector>
@@ -8,32 +7,6 @@
 #include "runtime/vector.h"
 
 namespace tfbuild {
-
-template <class T, int kOrder>
-using MatrixView = Eigen::Map<const Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, kOrder>, 0, Eigen::OuterStride<>>;
-
-template <class T, class Then>
-void WithView(Matrix matrix, Index rows, Index columns, Then then) {
-  const T* data = static_cast<const T*>(matrix.data);
-  if (matrix.transposed) {
-    then(MatrixView<T, Eigen::ColMajor>(data, rows, columns, Eigen::OuterStride<>(matrix.stride)));
-  } else {
-    then(MatrixView<T, Eigen::RowMajor>(data, rows, columns, Eigen::OuterStride<>(matrix.stride)));
-  }
-}
-
-template <class T>
-void RunMatMul(Matrix left, Matrix right, void* out, Index out_stride, Index m, Index n, Index k) {
-  Eigen::Map<Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>, 0, Eigen::OuterStride<>> product(
-      static_cast<T*>(out), m, n, Eigen::OuterStride<>(out_stride));
-  WithView<T>(left, m, k,
-              [&](const auto& a) { WithView<T>(right, k, n, [&](const auto& b) { product.noalias() = a * b; }); });
-}
-
-template <class T>
-MatMulLoop EigenMatMul() {
-  return RunMatMul<T>;
-}
 
 template <class T, int kRows, int kVectors>
 void MultiplyTile(const T* left, Index row_step, Index depth_step, const T* panel, Index depth, T* out,
@@ -105,10 +78,9 @@ void RunDirectMatMul(Matrix left, Matrix right, void* out, Index out_stride, Ind
   // Six rows of two vectors fill the sixteen registers of AVX2. AVX-512 has room for a transposed matrix's whole cache
   // line.
   constexpr int kRows = 6, kNarrowRows = 8, kTransposedRows = sizeof(Vector<T>) == 64 ? kLanes<T> : kNarrowRows;
-  const MatMulLoop loop = n < kLanes<T> || m < kRows ? RunMatMul<T>
-                          : n > kLanes<T>            ? MultiplyInTiles<T, kRows, 2>
-                          : left.transposed          ? MultiplyInTiles<T, kTransposedRows, 1>
-                                                     : MultiplyInTiles<T, kNarrowRows, 1>;
+  const MatMulLoop loop = n > kLanes<T>     ? MultiplyInTiles<T, kRows, 2>
+                          : left.transposed ? MultiplyInTiles<T, kTransposedRows, 1>
+                                            : MultiplyInTiles<T, kNarrowRows, 1>;
   loop(left, right, out, out_stride, m, n, k);
 }
 

@@ -4,8 +4,6 @@
 namespace tfbuild {
 namespace {
 
-constexpr Index kNarrowSide = 16;
-
 bool RunMatMul(OpKernelContext* context, MatMulLoop loop, bool transpose_a, bool transpose_b) {
   constexpr double kProductsWorthAThread = 4e5;
   constexpr Index kLeastTile = 24;
@@ -13,7 +11,8 @@ bool RunMatMul(OpKernelContext* context, MatMulLoop loop, bool transpose_a, bool
   if (a.dims() != 2 || b.dims() != 2 || a.NumElements() == 0 || b.NumElements() == 0) return false;
   const Index m = a.dim_size(transpose_a), k = a.dim_size(!transpose_a), n = b.dim_size(!transpose_b);
   if (k != b.dim_size(transpose_b)) return false;
-  if (a.dtype() == tensorflow::DT_FLOAT && std::min({m, n, k}) > kNarrowSide) return false;
+  // With a vector, memory is the limit, and stock's long sums are the more accurate.
+  if (m == 1 || n == 1) return false;
   // The output is cut into one tile for each thread, each as square as can be.
   const int threads = std::clamp<double>(static_cast<double>(m) * n * k / kProductsWorthAThread, 1, Threads(context));
   Index down = 1, across = 1;
@@ -37,7 +36,7 @@ bool RunMatMul(OpKernelContext* context, MatMulLoop loop, bool transpose_a, bool
 
 }  // namespace
 
-const Family<MatMulLoop> matmul{[](OpKernelConstruction* op) -> FastPath<MatMulLoop> {
+const Family<MatMulLoop> float64_matmul{[](OpKernelConstruction* op) -> FastPath<MatMulLoop> {
   return [a = Attribute(op, "transpose_a", false), b = Attribute(op, "transpose_b", false)](auto* context, auto loop) {
     return RunMatMul(context, loop, a, b);
   };
