@@ -14,6 +14,21 @@ bool IsPointwise(const Axis& axis) {
   return axis.taps == 1 && axis.stride == 1 && axis.padding == 0 && axis.input == axis.output;
 }
 
+// Copies `count` values from `first` on, of a line that has zeros before and after it.
+TFBUILD_ALWAYS_INLINE void CopyPadded(const float* line, Index length, Index first, Index count, float* to) {
+  if (first >= 0 && first + count + simd::kLanes <= length) {
+    for (Index offset = 0; offset < count; offset += simd::kLanes) {
+      simd::Store(to + offset, simd::Load(line + first + offset));
+      asm("");  // As in CopyToScratch.
+    }
+    return;
+  }
+  const Index before = std::clamp<Index>(-first, 0, count), end = std::clamp(length - first, before, count);
+  gemm::ZeroScratch(before, to);
+  if (end > before) gemm::CopyToScratch(line + first + before, end - before, to + before);
+  gemm::ZeroScratch(count - end, to + end);
+}
+
 // The matrix of patches, or its transpose.
 class Patches final : public gemm::LeftOperand {
  public:
@@ -23,57 +38,65 @@ class Patches final : public gemm::LeftOperand {
   bool IsTransposed() const override { return transposed_; }
 
   Matrix Block(Range rows, Range terms, float* scratch) const override {
-    if (IsPointwise(shape_.y) && IsPointwise(shape_.x)) {
-      const Matrix image = {input_, shape_.in_channels, 1};
-      return gemm::LeftMatrix(transposed_ ? image.Transposed() : image).Block(rows, terms, scratch);
-    }
-    return transposed_ ? Gather(terms, rows, scratch).Transposed() : Gather(rows, terms, scratch);
+    const Range pixels = transposed_ ? terms : rows, values = transposed_ ? rows : terms;
+    const Index stride = gemm::CopyStride(values.count), step = shape_.x.stride * shape_.in_channels;
+    ForEachRun(pixels, values, [&](const Run run) {
+      float* const to = scratch + run.pixels.first * stride + run.values.first;
+      for (Index pixel = 0; pixel < run.pixels.count; ++pixel) {
+        CopyPadded(run.line, run.line_floats, run.start + pixel * step, run.values.count, to + pixel * stride);
+      }
+    });
+    const Matrix patches = {scratch, stride, 1};
+    return transposed_ ? patches.Transposed() : patches;
+  }
+
+  void Prefetch(Range rows, Range terms, gemm::Prefetcher& prefetcher) const override {
+    const Index step = shape_.x.stride * shape_.in_channels;
+    ForEachRun(transposed_ ? terms : rows, transposed_ ? rows : terms, [&](const Run run) {
+      const Index start = std::max<Index>(0, run.start);
+      if (start >= run.line_floats) return;
+      constexpr Index kLineFloats = 16;
+      if (step <= std::max(kLineFloats, run.values.count)) {
+        prefetcher.Add(run.line + start, (run.pixels.count - 1) * step + run.values.count);
+      } else {
+        prefetcher.Add(run.line + start, run.values.count, run.pixels.count, step);
+      }
+    });
   }
 
  private:
-  // A place in a patch: a tap of the filter, and a channel.
-  struct Place {
-    Index y, x, channel;
+  // Values of a patch that are next to each other in one line of the image, for neighbouring pixels of the output.
+  // Without dilation, they span all taps of a filter row, which matters most with few channels.
+  struct Run {
+    Range pixels, values;  // Within the block.
+    const float* line;
+    Index line_floats;  // 0 above and below the image.
+    Index start;        // For the first pixel. It is negative in the padding.
   };
 
-  Matrix Gather(Range pixels, Range values, float* scratch) const {
-    const Index stride = gemm::ScratchStride(values.count), channels = shape_.in_channels;
-    const Index tap = values.first / channels;
-    const Place start = {tap / shape_.x.taps, tap % shape_.x.taps, values.first % channels};
-    Index x = pixels.first % shape_.x.output;
-    Index y = pixels.first / shape_.x.output % shape_.y.output;
-    Index image = pixels.first / shape_.x.output / shape_.y.output;
-    for (Index pixel = 0; pixel < pixels.count; ++pixel) {
-      GatherPatch(image, y, x, start, values.count, scratch + pixel * stride);
-      if (++x < shape_.x.output) continue;
-      x = 0;
-      if (++y < shape_.y.output) continue;
-      y = 0;
-      ++image;
-    }
-    return {scratch, stride, 1};
-  }
-
-  TFBUILD_ALWAYS_INLINE void GatherPatch(Index image, Index out_y, Index out_x, Place place, Index count,
-                                         float* to) const {
-    const Axis &rows = shape_.y, &columns = shape_.x;
-    const Index channels = shape_.in_channels;
-    const Index top = out_y * rows.stride - rows.padding, left = out_x * columns.stride - columns.padding;
-    // Then the taps of a filter row are one run in memory, which matters most with few channels.
-    const bool joins_taps = columns.dilation == 1 && left >= 0 && left + columns.taps <= columns.input;
-    while (count > 0) {
-      const Index y = top + place.y * rows.dilation, x = left + place.x * columns.dilation;
-      const Index taps = joins_taps ? columns.taps - place.x : 1;
-      const Index run = std::min(count, taps * channels - place.channel);
-      if (y >= 0 && y < rows.input && x >= 0 && x < columns.input) {
-        const Index pixel = (image * rows.input + y) * columns.input + x;
-        gemm::CopyToScratch(input_ + pixel * channels + place.channel, run, to);
-      } else {
-        gemm::ZeroScratch(run, to);
+  template <class Visit>
+  void ForEachRun(Range pixels, Range values, Visit visit) const {
+    const Axis rows = shape_.y, columns = shape_.x;
+    const Index channels = shape_.in_channels, line_floats = columns.input * channels;
+    const Index longest = columns.dilation == 1 ? columns.taps * channels : channels;
+    for (Index pixel = 0; pixel < pixels.count;) {
+      const Index out_line = (pixels.first + pixel) / columns.output, out_x = (pixels.first + pixel) % columns.output;
+      const Index image = out_line / rows.output, out_y = out_line % rows.output;
+      const Index count = std::min(pixels.count - pixel, columns.output - out_x);
+      for (Index value = 0; value < values.count;) {
+        const Index place = values.first + value, tap = place / channels;
+        const Index length = std::min(values.count - value, longest - place % longest);
+        const Index y = out_y * rows.stride - rows.padding + tap / columns.taps * rows.dilation;
+        const Index x = out_x * columns.stride - columns.padding + tap % columns.taps * columns.dilation;
+        Run run = {{pixel, count}, {value, length}, input_, 0, x * channels + place % channels};
+        if (y >= 0 && y < rows.input) {
+          run.line += (image * rows.input + y) * line_floats;
+          run.line_floats = line_floats;
+        }
+        visit(run);
+        value += length;
       }
-      to += run;
-      count -= run;
-      place = place.x + taps < columns.taps ? Place{place.y, place.x + taps, 0} : Place{place.y + 1, 0, 0};
+      pixel += count;
     }
   }
 
@@ -81,6 +104,13 @@ class Patches final : public gemm::LeftOperand {
   const float* const input_;
   const bool transposed_;
 };
+
+template <class Use>
+bool WithPatches(const Shape& shape, const float* input, bool transposed, Use use) {
+  if (!IsPointwise(shape.y) || !IsPointwise(shape.x)) return use(Patches(shape, input, transposed));
+  const Matrix pixels = {input, shape.in_channels, 1};
+  return use(gemm::LeftMatrix(transposed ? pixels.Transposed() : pixels));
+}
 
 Index PatchSize(const Shape& shape) { return Taps(shape) * shape.in_channels; }
 
@@ -104,18 +134,20 @@ bool PrepareFilter(const Shape& shape, const Filter& filter, float* prepared, Wo
 }
 
 bool Correlate(const Correlation& job, const float* prepared, Workers& workers) {
-  const Patches patches(job.shape, job.input, /*transposed=*/false);
-  return gemm::Multiply({patches, {{}, prepared}, job.output, job.epilogue},
-                        {OutputPixels(job.shape), job.shape.out_channels, PatchSize(job.shape)}, workers);
+  return WithPatches(job.shape, job.input, /*transposed=*/false, [&](const gemm::LeftOperand& patches) {
+    return gemm::Multiply({patches, {{}, prepared}, job.output, job.epilogue},
+                          {OutputPixels(job.shape), job.shape.out_channels, PatchSize(job.shape)}, workers);
+  });
 }
 
 bool FilterGradient(const Shape& shape, const float* input, const float* output_gradient, float* filter_gradient,
                     Workers& workers) {
-  const Patches patches(shape, input, /*transposed=*/true);
   const Matrix gradient = {output_gradient, shape.out_channels, 1};
   const auto result = gemm::Destination::Rows(filter_gradient, PatchSize(shape), shape.out_channels);
-  return gemm::Multiply({patches, {gradient}, result, {}}, {PatchSize(shape), shape.out_channels, OutputPixels(shape)},
-                        workers);
+  return WithPatches(shape, input, /*transposed=*/true, [&](const gemm::LeftOperand& patches) {
+    return gemm::Multiply({patches, {gradient}, result, {}},
+                          {PatchSize(shape), shape.out_channels, OutputPixels(shape)}, workers);
+  });
 }
 
 }  // namespace tfbuild::convolution::direct

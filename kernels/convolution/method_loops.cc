@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "convolution/method.h"
+#include "gemm/block.h"
 #include "gemm/parts.h"
 
 namespace tfbuild::convolution {
@@ -11,9 +12,10 @@ namespace {
 using winograd::Algorithm;
 using winograd::Method;
 
-// A plain sum of up to 256 terms is off by some 3 epsilons of the largest output. With this growth, that stays well
-// inside the promised 128.
-constexpr double kMostErrorGrowth = 20;
+// In epsilons of the largest result. Errors measured on random data come to at most 1.3 times their estimate, so this
+// keeps them inside the promised 128.
+constexpr double kMostEstimatedError = 85;
+constexpr Index kDepthBlocks[] = {gemm::kDepthBlock, 128, 96, 64};
 
 // Cycles for one register of values. They hold on x86 CPUs of the last ten years to within a factor of two, and
 // the choice is close only where it matters little.
@@ -22,6 +24,7 @@ constexpr double kFilterCycles = kBytesPerRegister / 5;  // Read from main memor
 constexpr double kGatherCycles = 1 + kBytesPerRegister / 32;
 constexpr double kPointCycles = 1 + kBytesPerRegister / 16;  // Written to the L2 or L3 cache and read back.
 constexpr double kTransformCyclesPerAxis = 1.5;
+constexpr double kOverheadInTerms = 5;  // Of starting and storing a run of terms.
 
 double Registers(Index channels) { return simd::DivideUp(channels, simd::kLanes); }
 
@@ -37,7 +40,9 @@ double WinogradCycles(const Shape& shape, const Method& method) {
   const double transforms = tiles * (Registers(shape.in_channels) + Registers(shape.out_channels)) *
                             (kPointCycles + axes * kTransformCyclesPerAxis);
   const double filter = shape.in_channels * Registers(shape.out_channels) * kFilterCycles;
-  return method.Points() * (gemm::CyclesOfProduct(tiles, shape.out_channels, shape.in_channels) + transforms + filter);
+  const double products =
+      gemm::CyclesOfProduct(tiles, shape.out_channels, shape.in_channels) * (1 + kOverheadInTerms / method.depth_block);
+  return method.Points() * (products + transforms + filter);
 }
 
 bool IsContiguous(const Axis& axis) { return axis.stride == 1 && (axis.dilation == 1 || axis.taps == 1); }
@@ -46,6 +51,24 @@ enum class Result { kOutputs, kTaps };
 
 double ErrorGrowth(Algorithm algorithm, Result result) {
   return winograd::ErrorGrowth(result == Result::kOutputs ? algorithm : Algorithm{algorithm.taps, algorithm.outputs});
+}
+
+// The rounding errors of a sum add up as a random walk does: along each run, and then over the runs.
+double EstimatedError(double growth, Index depth, Index depth_block) {
+  constexpr double kEpsilonsPerStep = 0.2, kStepsInTransforms = 16;
+  return growth * kEpsilonsPerStep * std::sqrt(kStepsInTransforms + depth_block + simd::DivideUp(depth, depth_block));
+}
+
+// With the longest runs that are accurate enough, if any are.
+std::optional<Method> AccurateMethod(const Shape& shape, Algorithm y, Algorithm x, Result result) {
+  const double growth = ErrorGrowth(y, result) * ErrorGrowth(x, result);
+  const Index depth = result == Result::kOutputs ? shape.in_channels : winograd::Tiles(shape, {y, x, 0});
+  for (const Index most : kDepthBlocks) {
+    if (result == Result::kTaps && most > gemm::kTransposedDepthBlock) continue;
+    const Index block = gemm::EvenBlock(depth, most, 4);
+    if (EstimatedError(growth, depth, block) <= kMostEstimatedError) return Method{y, x, block};
+  }
+  return {};
 }
 
 std::optional<Method> Cheapest(const Shape& shape, Result result, Winograd winograd) {
@@ -58,10 +81,11 @@ std::optional<Method> Cheapest(const Shape& shape, Result result, Winograd winog
   for (Algorithm y = {1, shape.y.taps}; y.Points() <= winograd::kMostPoints; ++y.outputs) {
     if (!winograd::Exists(y)) continue;
     for (Algorithm x = {1, shape.x.taps}; x.Points() <= winograd::kMostPoints; ++x.outputs) {
-      if (!winograd::Exists(x) || ErrorGrowth(y, result) * ErrorGrowth(x, result) > kMostErrorGrowth) continue;
-      if (const double cycles = WinogradCycles(shape, {y, x}); cycles < fewest) {
+      const std::optional<Method> method = winograd::Exists(x) ? AccurateMethod(shape, y, x, result) : std::nullopt;
+      if (!method) continue;
+      if (const double cycles = WinogradCycles(shape, *method); cycles < fewest) {
         fewest = cycles;
-        best = Method{y, x};
+        best = method;
       }
     }
   }

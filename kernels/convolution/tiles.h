@@ -57,6 +57,10 @@ struct Images {
 void ReadTiles(const Images& images, const Tiling& tiling, gemm::Range tiles, const Transform& transform,
                const PointMatrices& points, Index first_row, float* scratch);
 
+// Queues the pixels that ReadTiles will read for these tiles, which span `height` by `width` pixels each.
+void PrefetchTiles(const Images& images, const Tiling& tiling, gemm::Range tiles, Index height, Index width,
+                   gemm::Prefetcher& prefetcher);
+
 struct FinishedImages {
   gemm::Destination pixels;
   Index channels;

@@ -51,10 +51,31 @@ void ReadTiles(const Images& images, const Tiling& tiling, gemm::Range tiles, co
   }
 }
 
+void PrefetchTiles(const Images& images, const Tiling& tiling, gemm::Range tiles, Index height, Index width,
+                   gemm::Prefetcher& prefetcher) {
+  const Index end = tiles.first + tiles.count;
+  for (Index tile = tiles.first; tile < end;) {
+    const Index count = std::min(end - tile, tiling.columns - tile % tiling.columns);
+    const Tiling::Corner corner = tiling.CornerOf(tile);
+    const Index top = corner.y - images.top_padding, left = corner.x - images.left_padding;
+    // The tiles above have brought the other lines.
+    const Index first_y = corner.y == 0 ? 0 : std::max<Index>(0, top + height - tiling.tile_height);
+    const Index first_x = std::max<Index>(0, left);
+    const Index end_y = std::min(images.height, top + height);
+    const Index end_x = std::min(images.width, left + (count - 1) * tiling.tile_width + width);
+    if (first_y < end_y && first_x < end_x) {
+      const Index pixel = (corner.image * images.height + first_y) * images.width + first_x;
+      prefetcher.Add(images.data + pixel * images.channels, (end_x - first_x) * images.channels, end_y - first_y,
+                     images.width * images.channels);
+    }
+    tile += count;
+  }
+}
+
 bool WriteTiles(const PointMatrices& points, Index first_row, const Transform& transform, const Tiling& tiling,
                 gemm::Range tiles, const FinishedImages& images, float* scratch) {
   const gemm::Destination pixels = images.pixels;
-  const Epilogue epilogue = images.epilogue;
+
   const OutputTile sums = {scratch + kTileFloats, tiling.tile_width * kChannelBlock, kChannelBlock};
   simd::FiniteCheck check;
   for (Index tile = 0; tile < tiles.count; ++tile) {
@@ -66,12 +87,14 @@ bool WriteTiles(const PointMatrices& points, Index first_row, const Transform& t
       const InputTile in = {points.At(0, first_row + tile) + channel, transform.InputWidth() * points.point_stride,
                             points.point_stride};
       transform.Apply(in, sums, count, scratch);
-      for (Index y = 0; y < height; ++y) {
-        for (Index x = 0; x < width; ++x) {
-          FinishRow(epilogue, sums.data + y * sums.y_stride + x * sums.x_stride, channel, count, pixels.data,
-                    pixels.Position(corner.image, corner.y + y, corner.x + x) + channel, check);
+      WithCommonCasesKnown(images.epilogue, [&](const Epilogue& epilogue) __attribute__((always_inline)) {
+        for (Index y = 0; y < height; ++y) {
+          for (Index x = 0; x < width; ++x) {
+            FinishRow(epilogue, sums.data + y * sums.y_stride + x * sums.x_stride, channel, count, pixels.data,
+                      pixels.Position(corner.image, corner.y + y, corner.x + x) + channel, check);
+          }
         }
-      }
+      });
     }
   }
   return check.Passed();

@@ -22,7 +22,7 @@ struct Algorithm {
   Index Points() const { return outputs + taps - 1; }
 };
 
-constexpr Index kMostPoints = 10;
+constexpr Index kMostPoints = 12;
 
 bool Exists(Algorithm algorithm);
 
@@ -40,7 +40,8 @@ using OutputTile = TileView<float>;
 
 // Channels are transformed this many at a time, so that a half-transformed tile stays in the L1 cache.
 constexpr Index kChannelBlock = 64;
-constexpr Index kTileFloats = kMostPoints * kMostPoints * kChannelBlock;
+constexpr Index kRowGap = 16;  // One cache line, so that a tile's columns do not crowd into a few cache sets.
+constexpr Index kTileFloats = kMostPoints * (kMostPoints * kChannelBlock + kRowGap);
 
 class Transform {
  public:
@@ -64,8 +65,7 @@ class Transform {
   void Apply(InputTile in, OutputTile out, Index channels, float* scratch) const {
     if (!y_.loop) return x_.loop(in.data, in.x_stride, 0, out.data, out.x_stride, 0, 1, channels);
     if (!x_.loop) return y_.loop(in.data, in.y_stride, 0, out.data, out.y_stride, 0, 1, channels);
-    // An odd number of cache lines, so that a column does not crowd into a few cache sets.
-    const Index row_stride = x_.in * kChannelBlock + (x_.in < kMostPoints ? 16 : 0);
+    const Index row_stride = x_.in * kChannelBlock + kRowGap;
     y_.loop(in.data, in.y_stride, in.x_stride, scratch, row_stride, kChannelBlock, x_.in, channels);
     x_.loop(scratch, kChannelBlock, row_stride, out.data, out.x_stride, out.y_stride, y_.out, channels);
   }

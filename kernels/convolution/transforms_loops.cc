@@ -17,7 +17,7 @@ constexpr int kMostValues = 7;
 // halves the arithmetic. These values of a minimise ErrorGrowth among multiples of 1/16: for F(4, 3) it is 2.7,
 // where the usual 1 and 2 give 5.6.
 constexpr double kPairs[kMostPairs][kMostPairs] = {
-    {1}, {0.6875, 1.5}, {0.5625, 1, 1.75}, {0.4375, 0.8125, 1.25, 2.125}};
+    {1}, {0.6875, 1.5}, {0.5625, 1, 1.75}, {0.4375, 0.8125, 1.25, 2.125}, {0.375, 0.6875, 1, 1.375, 2.625}};
 
 struct Coefficients {
   int pairs;
@@ -182,6 +182,8 @@ constexpr Loops kLoops[] = {
     LoopsOf<10, 5>(),
     LoopsOf<10, 6>(),
     LoopsOf<10, 7>(),
+    LoopsOf<12, 6>(),
+    LoopsOf<12, 7>(),
 };
 
 const Loops* Find(Index points, Index values) {

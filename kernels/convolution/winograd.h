@@ -11,6 +11,7 @@ namespace tfbuild::convolution::winograd {
 
 struct Method {
   Algorithm y, x;
+  Index depth_block;  // The most terms that are summed in one run. Shorter runs round less.
 
   Index Points() const { return y.Points() * x.Points(); }
 };

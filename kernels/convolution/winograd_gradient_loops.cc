@@ -29,7 +29,7 @@ bool FilterGradient(const Shape& shape, const Method& method, const float* input
   const int threads =
       gemm::ThreadsWorthWaking(workers, gemm::CyclesOfProduct(points * in_channels, out_channels, tiles));
   const Index parts = gemm::PartsFor(threads);
-  const Index depth_block = gemm::EvenBlock(tiles, gemm::kTransposedDepthBlock, 4);
+  const Index depth_block = method.depth_block;
   const Index slab_tiles = TilesPerSlab(shape, method, depth_block, threads);
 
   float* const memory = gemm::ScratchFloats(workers, PointMatrices::Floats(points, slab_tiles, in_channels) +
@@ -62,12 +62,13 @@ bool FilterGradient(const Shape& shape, const Method& method, const float* input
     };
     const auto multiply = [&](Index part, float*) {
       const Index point = part / row_blocks, row = part % row_blocks * row_block;
+      gemm::Prefetcher nothing;
       for (Index tile = 0; tile < count; tile += depth_block) {
         gemm::MultiplyBlock({inputs.At(point, tile) + row, 1, inputs.row_stride},
                             gemm::Panels::InPlace(gradients.At(point, tile), gradients.row_stride),
                             {sums.At(point, row), sums.row_stride},
                             {std::min(row_block, in_channels - row), out_channels, std::min(depth_block, count - tile)},
-                            first + tile == 0 ? gemm::Write::kReplace : gemm::Write::kAdd);
+                            first + tile == 0 ? gemm::Write::kReplace : gemm::Write::kAdd, nullptr, nothing);
       }
       return true;
     };

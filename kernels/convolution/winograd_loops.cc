@@ -21,6 +21,7 @@ class Stages {
   Stages(const Correlation& job, const Method& method, const float* filter, Index rows, float* memory)
       : job_(job),
         filter_(filter),
+        depth_block_(method.depth_block),
         tiling_(Tiling::OfOutput(job.shape, method)),
         spread_(Transform::Spread(method.y.Points(), method.x.Points())),
         collect_(Transform::Collect(method.y.Points(), method.x.Points(), method.y.outputs, method.x.outputs)),
@@ -36,18 +37,29 @@ class Stages {
     ReadTiles(Images::Input(job_.shape, job_.input), tiling_, tiles, spread_, inputs_, first_row, scratch);
   }
 
-  void Multiply(Index point, Index rows, Range columns) const {
-    const Index depth = job_.shape.in_channels, depth_block = gemm::EvenBlock(depth, gemm::kDepthBlock, 4);
+  // Queues the pixels that `tiles` will be written to, and those that `next_tiles` will be read from.
+  void Prefetch(Range tiles, Range next_tiles, gemm::Prefetcher& prefetcher) const {
+    const gemm::Destination& pixels = job_.output;
+    if (pixels.IsEvenlySpaced()) {
+      const Images output = {pixels.data, pixels.height, pixels.width, pixels.pixel_stride, 0, 0};
+      PrefetchTiles(output, tiling_, tiles, tiling_.tile_height, tiling_.tile_width, prefetcher);
+    }
+    PrefetchTiles(Images::Input(job_.shape, job_.input), tiling_, next_tiles, spread_.InputHeight(),
+                  spread_.InputWidth(), prefetcher);
+  }
+
+  void Multiply(Index point, Index rows, Range columns, gemm::Prefetcher& prefetcher) const {
+    const Index depth = job_.shape.in_channels;
     const gemm::Matrix left = {inputs_.At(point), inputs_.row_stride, 1};
     const float* const filter = filter_ + point * FilterStride(job_.shape);
     const gemm::Panels right = gemm::Panels::Packed(filter, depth).From(0, columns.first);
-    for (Index term = 0; term < depth; term += depth_block) {
-      const Index terms = std::min(depth_block, depth - term);
+    for (Index term = 0; term < depth; term += depth_block_) {
+      const Index terms = std::min(depth_block_, depth - term);
       const float* const upcoming =
           term + terms < depth ? right.From(term + terms, 0).data : filter + FilterStride(job_.shape);
       gemm::MultiplyBlock(left.From(0, term), right.From(term, 0), {sums_.At(point) + columns.first, sums_.row_stride},
-                          {rows, columns.count, terms}, term == 0 ? gemm::Write::kReplace : gemm::Write::kAdd,
-                          upcoming);
+                          {rows, columns.count, terms}, term == 0 ? gemm::Write::kReplace : gemm::Write::kAdd, upcoming,
+                          prefetcher);
     }
   }
 
@@ -59,6 +71,7 @@ class Stages {
  private:
   const Correlation& job_;
   const float* const filter_;
+  const Index depth_block_;
   const Tiling tiling_;
   const Transform spread_, collect_;
   const PointMatrices inputs_, sums_;
@@ -69,14 +82,21 @@ bool CorrelateApart(const Correlation& job, const Method& method, const float* f
                     Workers& workers) {
   const Index tiles = Tiles(job.shape, method);
   gemm::Team team(workers, threads, kTileScratchFloats + Stages::Floats(job.shape, method, group));
-  return team.Run(DivideUp(tiles, group), [&](Index part, float* scratch) {
+  const gemm::TaperedParts parts(DivideUp(tiles, group), threads);
+  return team.Run(parts.Count(), [&](Index part, float* scratch) {
     const Stages stages(job, method, filter, group, scratch + kTileScratchFloats);
-    const Range own = {part * group, std::min(group, tiles - part * group)};
-    stages.Read(own, 0, scratch);
-    for (Index point = 0; point < method.Points(); ++point) {
-      stages.Multiply(point, own.count, {0, job.shape.out_channels});
+    const Index end = parts[part].first + parts[part].count;
+    for (Index number = parts[part].first; number < end; ++number) {
+      const Range own = gemm::Piece(number, group, tiles);
+      stages.Read(own, 0, scratch);
+      gemm::Prefetcher prefetcher;
+      stages.Prefetch(own, number + 1 < end ? gemm::Piece(number + 1, group, tiles) : Range{}, prefetcher);
+      for (Index point = 0; point < method.Points(); ++point) {
+        stages.Multiply(point, own.count, {0, job.shape.out_channels}, prefetcher);
+      }
+      if (!stages.Write(own, 0, scratch)) return false;
     }
-    return stages.Write(own, 0, scratch);
+    return true;
   });
 }
 
@@ -90,15 +110,15 @@ bool CorrelateTogether(const Correlation& job, const Method& method, const float
   const Index parts = gemm::PartsFor(threads), group = DivideUp(tiles, parts);
   const Index column_block = simd::RoundUp(DivideUp(channels, DivideUp(parts, method.Points())), kPanelWidth);
   const Index column_blocks = DivideUp(channels, column_block);
-  const auto own = [&](Index part) { return Range{part * group, std::min(group, tiles - part * group)}; };
+  const auto own = [&](Index part) { return gemm::Piece(part, group, tiles); };
 
   const auto read = [&](Index part, float* scratch) {
     stages.Read(own(part), part * group, scratch);
     return true;
   };
   const auto multiply = [&](Index part, float*) {
-    const Index column = part % column_blocks * column_block;
-    stages.Multiply(part / column_blocks, tiles, {column, std::min(column_block, channels - column)});
+    gemm::Prefetcher nothing;
+    stages.Multiply(part / column_blocks, tiles, gemm::Piece(part % column_blocks, column_block, channels), nothing);
     return true;
   };
   const auto write = [&](Index part, float* scratch) { return stages.Write(own(part), part * group, scratch); };

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "gemm/matrix.h"
+#include "gemm/prefetcher.h"
 #include "gemm/simd.h"
 
 namespace tfbuild::gemm {
@@ -48,12 +49,21 @@ struct Size {
 enum class Write { kReplace, kAdd };
 
 // `upcoming` is the packed panel that the caller will need next, or null. It is fetched into the cache meanwhile.
-void MultiplyBlock(Matrix left, Panels right, Sums sums, Size size, Write write, const float* upcoming = nullptr);
+void MultiplyBlock(Matrix left, Panels right, Sums sums, Size size, Write write, const float* upcoming,
+                   Prefetcher& prefetcher);
 
 constexpr Index PackedFloats(Index depth, Index columns) { return depth * simd::RoundUp(columns, kPanelWidth); }
 
 // Copies a right operand into panels that start `panel_stride` apart. The last one is filled up with zeros.
 void Pack(Matrix right, Index depth, Index columns, float* panels, Index panel_stride);
+
+inline void PrefetchBlock(Matrix block, Index rows, Index columns, Prefetcher& prefetcher) {
+  if (block.column_stride == 1) {
+    prefetcher.Add(block.data, columns, rows, block.row_stride);
+  } else {
+    prefetcher.Add(block.data, rows, columns, block.column_stride);
+  }
+}
 
 // A stride for rows in scratch memory. As an odd number of cache lines, it spreads them over all cache sets.
 constexpr Index ScratchStride(Index columns) {
@@ -70,13 +80,14 @@ constexpr Index EvenBlock(Index count, Index most, Index unit = 1) {
 TFBUILD_ALWAYS_INLINE void CopyToScratch(const float* from, Index count, float* to) {
   simd::ForEachRegister(count, [&](Index offset, auto lanes) __attribute__((always_inline)) {
     simd::Store(to + offset, lanes.Load(from + offset));
+    asm("");  // Or the compiler calls memcpy, which costs more than these short runs do.
   });
 }
 
 TFBUILD_ALWAYS_INLINE void ZeroScratch(Index count, float* to) {
   for (Index offset = 0; offset < count; offset += simd::kLanes) {
     simd::Store(to + offset, simd::Floats{});
-    asm("");  // Or the compiler calls memset, which costs more than these short runs do.
+    asm("");
   }
 }
 

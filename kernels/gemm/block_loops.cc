@@ -100,7 +100,8 @@ TileLoop TileLoopFor(Index rows, Index registers, bool transposed) {
 
 }  // namespace
 
-void MultiplyBlock(Matrix left, Panels right, Sums sums, Size size, Write write, const float* upcoming) {
+void MultiplyBlock(Matrix left, Panels right, Sums sums, Size size, Write write, const float* upcoming,
+                   Prefetcher& prefetcher) {
   const bool transposed = left.column_stride != 1;
   // Rows are dealt out evenly, as a tile of one or two rows has too few sums to hide the latency of an addition.
   const Index tiles = simd::DivideUp(size.rows, kTileRows);
@@ -124,6 +125,7 @@ void MultiplyBlock(Matrix left, Panels right, Sums sums, Size size, Write write,
       tile.left = left.From(row, 0).data;
       tile.sums = sums.data + row * sums.row_stride + column;
       tile.fetch = number < kFetchingTiles ? next + number * fetch_step : tile.right;
+      prefetcher.Step(size.depth);
       TileLoopFor(rows, registers, transposed)(tile);
       row += rows;
     }

@@ -22,6 +22,20 @@ TFBUILD_ALWAYS_INLINE simd::Floats Finish(const Epilogue& epilogue, simd::Floats
   return x;
 }
 
+// Calls `loop(epilogue)`. The branches look alike, but in the first two the compiler knows which steps there are,
+// and leaves their tests out of the loop.
+template <class Loop>
+TFBUILD_ALWAYS_INLINE void WithCommonCasesKnown(const Epilogue epilogue, Loop loop) {
+  const bool normalises = epilogue.scale && epilogue.shift && !epilogue.bias && !epilogue.residual;
+  if (epilogue.IsEmpty()) {
+    loop(Epilogue{});
+  } else if (normalises && epilogue.activation == Activation::kRelu) {
+    loop(Epilogue{nullptr, epilogue.scale, epilogue.shift, nullptr, Activation::kRelu});
+  } else {
+    loop(epilogue);
+  }
+}
+
 // Finishes `count` channels of one pixel, from `first_channel` on, into `output + position`. `sums` may be that
 // same place. `check` is shown the sums.
 TFBUILD_ALWAYS_INLINE void FinishRow(const Epilogue& epilogue, const float* sums, Index first_channel, Index count,

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <vector>
 
+#include "gemm/matrix.h"
 #include "gemm/simd.h"
 
 namespace tfbuild::gemm {
@@ -20,6 +22,24 @@ inline int ThreadsWorthWaking(const Workers& workers, double cycles) {
 
 // A few parts for each thread even out threads that start late or run slowly.
 constexpr Index PartsFor(int threads) { return threads == 1 ? 1 : 4 * threads; }
+
+// Runs of neighbouring blocks. The first are long, so that a thread knows what to fetch next. The last are single
+// blocks, so that the threads finish together.
+class TaperedParts {
+ public:
+  TaperedParts(Index blocks, int threads) {
+    const Index shares = threads == 1 ? 1 : 2 * threads;
+    for (Index first = 0; first < blocks; first += parts_.back().count) {
+      parts_.push_back({first, simd::DivideUp(blocks - first, shares)});
+    }
+  }
+
+  Index Count() const { return parts_.size(); }
+  Range operator[](Index part) const { return parts_[part]; }
+
+ private:
+  std::vector<Range> parts_;
+};
 
 inline float* ScratchFloats(Workers& workers, Index count) {
   return static_cast<float*>(workers.Scratch(count * sizeof(float)));

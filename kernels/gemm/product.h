@@ -11,6 +11,9 @@
 
 namespace tfbuild::gemm {
 
+// A copied row may be written a register past its end.
+constexpr Index CopyStride(Index columns) { return ScratchStride(columns + simd::kLanes); }
+
 class LeftOperand {
  public:
   virtual ~LeftOperand() = default;
@@ -18,8 +21,11 @@ class LeftOperand {
   // Whether blocks come with their rows next to each other, and their terms apart.
   virtual bool IsTransposed() const = 0;
 
-  // A block, in place or copied to `scratch` with a ScratchStride.
+  // A block, in place or copied to `scratch` with a CopyStride.
   virtual Matrix Block(Range rows, Range terms, float* scratch) const = 0;
+
+  // Queues the memory that this block will come from.
+  virtual void Prefetch(Range rows, Range terms, Prefetcher& prefetcher) const = 0;
 };
 
 class LeftMatrix final : public LeftOperand {
@@ -28,6 +34,9 @@ class LeftMatrix final : public LeftOperand {
 
   bool IsTransposed() const override { return matrix_.column_stride != 1; }
   Matrix Block(Range rows, Range terms, float* scratch) const override;
+  void Prefetch(Range rows, Range terms, Prefetcher& prefetcher) const override {
+    PrefetchBlock(matrix_.From(rows.first, terms.first), rows.count, terms.count, prefetcher);
+  }
 
  private:
   const Matrix matrix_;
@@ -48,15 +57,19 @@ struct Product {
 // How products of one size are split.
 class Blocking {
  public:
-  Blocking(Size size, bool left_is_transposed, bool right_is_packed, Index wanted_parts);
+  Blocking(Size size, bool left_is_transposed, bool right_is_packed, Index wanted_blocks);
 
-  Index Parts() const { return row_blocks_ * column_blocks_; }
+  Index Blocks() const { return row_blocks_ * column_blocks_; }
   Index ScratchFloats() const { return LeftFloats() + RightFloats() + SumFloats(); }
 
-  // Computes one block of the result from the given terms. False if a sum is not finite.
-  bool Multiply(const Product& product, Index part, Range terms, float* scratch) const;
+  // Computes blocks of the result from the given terms. False if a sum is not finite.
+  bool Multiply(const Product& product, Range blocks, Range terms, float* scratch) const;
 
  private:
+  Range RowsOf(Index block) const;
+  Range ColumnsOf(Index block) const;
+  bool MultiplyOne(const Product& product, Index block, bool is_last, Range terms, float* scratch) const;
+  void Prefetch(const Product& product, Index block, Range terms, Prefetcher& prefetcher) const;
   Index LeftFloats() const;
   Index RightFloats() const { return PackedFloats(block_.depth, block_.columns); }
   Index SumFloats() const { return block_.rows * ScratchStride(block_.columns); }

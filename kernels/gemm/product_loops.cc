@@ -27,14 +27,15 @@ Index TermGroups(Size size) {
 
 bool FinishBlock(const Product& product, Sums sums, Range rows, Range columns) {
   const Destination result = product.result;
-  const Epilogue epilogue = product.epilogue;
   const bool is_even = result.IsEvenlySpaced();
   simd::FiniteCheck check;
-  for (Index row = 0; row < rows.count; ++row) {
-    const Index position = is_even ? (rows.first + row) * result.pixel_stride : result.Position(rows.first + row);
-    FinishRow(epilogue, sums.data + row * sums.row_stride, columns.first, columns.count, result.data,
-              position + columns.first, check);
-  }
+  WithCommonCasesKnown(product.epilogue, [&](const Epilogue& epilogue) __attribute__((always_inline)) {
+    for (Index row = 0; row < rows.count; ++row) {
+      const Index position = is_even ? (rows.first + row) * result.pixel_stride : result.Position(rows.first + row);
+      FinishRow(epilogue, sums.data + row * sums.row_stride, columns.first, columns.count, result.data,
+                position + columns.first, check);
+    }
+  });
   return check.Passed();
 }
 
@@ -49,14 +50,14 @@ bool MultiplyInGroups(const Product& product, Size size, Index groups, int threa
   Team team(workers, threads, blocking.ScratchFloats());
 
   const auto multiply = [&](Index part, float* scratch) {
-    const Index group = part / blocking.Parts(), first = group * group_depth;
+    const Index group = part / blocking.Blocks();
     const Destination result = Destination::Rows(partial + group * group_floats, size.rows, stride);
-    return blocking.Multiply({product.left, product.right, result, {}}, part % blocking.Parts(),
-                             {first, std::min(group_depth, size.depth - first)}, scratch);
+    return blocking.Multiply({product.left, product.right, result, {}}, {part % blocking.Blocks(), 1},
+                             Piece(group, group_depth, size.depth), scratch);
   };
   const Index row_block = DivideUp(size.rows, PartsFor(threads));
   const auto add_groups = [&](Index part, float*) {
-    const Range rows = {part * row_block, std::min(row_block, size.rows - part * row_block)};
+    const Range rows = Piece(part, row_block, size.rows);
     for (Index row = rows.first; row < rows.first + rows.count; ++row) {
       float* const total = partial + row * stride;
       for (Index group = 1; group < groups; ++group) {
@@ -66,7 +67,7 @@ bool MultiplyInGroups(const Product& product, Size size, Index groups, int threa
     }
     return FinishBlock(product, {partial + rows.first * stride, stride}, rows, {0, size.columns});
   };
-  return team.Run(groups * blocking.Parts(), multiply) && team.Run(DivideUp(size.rows, row_block), add_groups);
+  return team.Run(groups * blocking.Blocks(), multiply) && team.Run(DivideUp(size.rows, row_block), add_groups);
 }
 
 }  // namespace
@@ -76,14 +77,14 @@ Matrix LeftMatrix::Block(Range rows, Range terms, float* scratch) const {
   // Terms that lie far apart would compete for a few cache sets.
   constexpr Index kNear = 64;
   if (block.column_stride <= kNear) return block;
-  const Index stride = ScratchStride(rows.count);
+  const Index stride = CopyStride(rows.count);
   for (Index term = 0; term < terms.count; ++term) {
     CopyToScratch(block.From(0, term).data, rows.count, scratch + term * stride);
   }
   return {scratch, 1, stride};
 }
 
-Blocking::Blocking(Size size, bool left_is_transposed, bool right_is_packed, Index wanted_parts) : size_(size) {
+Blocking::Blocking(Size size, bool left_is_transposed, bool right_is_packed, Index wanted_blocks) : size_(size) {
   Size most = right_is_packed ? kBlockIfPacked : kBlockIfUnpacked;
   if (!right_is_packed && size.rows <= kBlockInPlace.rows && size.columns >= kBlockIfUnpacked.columns) {
     most = kBlockInPlace;
@@ -94,7 +95,7 @@ Blocking::Blocking(Size size, bool left_is_transposed, bool right_is_packed, Ind
     row_blocks_ = DivideUp(size.rows, block_.rows);
     column_blocks_ = DivideUp(size.columns, block_.columns);
     const bool can_split_rows = block_.rows >= 2 * kFewestRows, can_split_columns = block_.columns > kPanelWidth;
-    if (Parts() >= wanted_parts || (!can_split_rows && !can_split_columns)) break;
+    if (Blocks() >= wanted_blocks || (!can_split_rows && !can_split_columns)) break;
     // Square blocks read the least memory for their arithmetic.
     if (can_split_rows && (block_.rows >= block_.columns || !can_split_columns)) {
       block_.rows = EvenBlock(size.rows, block_.rows / 2, kTileRows);
@@ -105,15 +106,31 @@ Blocking::Blocking(Size size, bool left_is_transposed, bool right_is_packed, Ind
 }
 
 Index Blocking::LeftFloats() const {
-  // A gathered row may be written a register past its end.
-  const Index slack = ScratchStride(kLanes);
-  return slack + std::max(block_.rows * ScratchStride(block_.depth), block_.depth * ScratchStride(block_.rows));
+  return std::max(block_.rows * CopyStride(block_.depth), block_.depth * CopyStride(block_.rows));
 }
 
-bool Blocking::Multiply(const Product& product, Index part, Range terms, float* scratch) const {
-  const Index first_row = part / column_blocks_ * block_.rows, first_column = part % column_blocks_ * block_.columns;
-  const Range rows = {first_row, std::min(block_.rows, size_.rows - first_row)};
-  const Range columns = {first_column, std::min(block_.columns, size_.columns - first_column)};
+Range Blocking::RowsOf(Index block) const { return Piece(block / column_blocks_, block_.rows, size_.rows); }
+
+Range Blocking::ColumnsOf(Index block) const { return Piece(block % column_blocks_, block_.columns, size_.columns); }
+
+bool Blocking::Multiply(const Product& product, Range blocks, Range terms, float* scratch) const {
+  for (Index number = 0; number < blocks.count; ++number) {
+    if (!MultiplyOne(product, blocks.first + number, number + 1 == blocks.count, terms, scratch)) return false;
+  }
+  return true;
+}
+
+// Queues the operands of the first of these terms.
+void Blocking::Prefetch(const Product& product, Index block, Range terms, Prefetcher& prefetcher) const {
+  const Index depth = std::min(block_.depth, terms.count);
+  product.left.Prefetch(RowsOf(block), {terms.first, depth}, prefetcher);
+  if (product.right.packed || size_.rows <= kBlockInPlace.rows) return;
+  const Range columns = ColumnsOf(block);
+  PrefetchBlock(product.right.matrix.From(terms.first, columns.first), depth, columns.count, prefetcher);
+}
+
+bool Blocking::MultiplyOne(const Product& product, Index block, bool is_last, Range terms, float* scratch) const {
+  const Range rows = RowsOf(block), columns = ColumnsOf(block);
   float* const left_scratch = scratch;
   float* const right_scratch = left_scratch + LeftFloats();
 
@@ -133,14 +150,25 @@ bool Blocking::Multiply(const Product& product, Index part, Range terms, float* 
       const Panels all = Panels::Packed(product.right.packed, size_.depth);
       right = all.From(term, columns.first);
       upcoming = all.From(term + depth < end ? term + depth : 0, columns.first).data;
-    } else if (const Matrix block = product.right.matrix.From(term, columns.first);
-               rows.count <= kBlockInPlace.rows && fills_registers && block.column_stride == 1) {
-      right = Panels::InPlace(block.data, block.row_stride);
+    } else if (const Matrix source = product.right.matrix.From(term, columns.first);
+               rows.count <= kBlockInPlace.rows && fills_registers && source.column_stride == 1) {
+      right = Panels::InPlace(source.data, source.row_stride);
     } else {
-      Pack(block, depth, columns.count, right_scratch, right.panel_stride);
+      Pack(source, depth, columns.count, right_scratch, right.panel_stride);
+    }
+    Prefetcher prefetcher;
+    if (term + depth < end) {
+      Prefetch(product, block, {term + depth, end - term - depth}, prefetcher);
+    } else {
+      if (product.epilogue.residual) {
+        prefetcher.Add(product.epilogue.residual + product.result.Position(rows.first) + columns.first, columns.count,
+                       rows.count, product.result.pixel_stride);
+      }
+      if (!is_last) Prefetch(product, block + 1, terms, prefetcher);
     }
     MultiplyBlock(product.left.Block(rows, {term, depth}, left_scratch), right, sums,
-                  {rows.count, columns.count, depth}, term == terms.first ? Write::kReplace : Write::kAdd, upcoming);
+                  {rows.count, columns.count, depth}, term == terms.first ? Write::kReplace : Write::kAdd, upcoming,
+                  prefetcher);
   }
   return FinishBlock(product, sums, rows, columns);
 }
@@ -171,8 +199,10 @@ bool Multiply(const Product& product, Size size, Workers& workers) {
     right.packed = packed;
   }
   const Blocking blocking(size, product.left.IsTransposed(), right.packed != nullptr, PartsFor(threads));
-  return Team(workers, threads, blocking.ScratchFloats()).Run(blocking.Parts(), [&](Index part, float* scratch) {
-    return blocking.Multiply({product.left, right, product.result, product.epilogue}, part, {0, size.depth}, scratch);
+  const TaperedParts parts(blocking.Blocks(), threads);
+  return Team(workers, threads, blocking.ScratchFloats()).Run(parts.Count(), [&](Index part, float* scratch) {
+    return blocking.Multiply({product.left, right, product.result, product.epilogue}, parts[part], {0, size.depth},
+                             scratch);
   });
 }
 

@@ -101,15 +101,14 @@ bool Contract(const Plan& plan, const float* left, const float* right, float* re
   const int threads = gemm::ThreadsWorthWaking(
       workers, count * gemm::CyclesOfProduct(size.rows + gemm::kTileRows, size.columns, size.depth));
   const gemm::Blocking blocking(size, plan.depth.left != 1, false, simd::DivideUp(gemm::PartsFor(threads), count));
-  // Tiny products are handed out in runs.
-  const Index blocks = count * blocking.Parts(), run = simd::DivideUp(blocks, 4 * gemm::PartsFor(threads));
+  const gemm::TaperedParts parts(count * blocking.Blocks(), threads);
   gemm::Team team(workers, threads, blocking.ScratchFloats());
-  return team.Run(simd::DivideUp(blocks, run), [&](Index part, float* scratch) {
-    for (Index block = part * run; block < std::min(blocks, (part + 1) * run); ++block) {
+  return team.Run(parts.Count(), [&](Index part, float* scratch) {
+    for (Index block = parts[part].first; block < parts[part].first + parts[part].count; ++block) {
       const auto multiply = [&](const gemm::Product& product) {
-        return blocking.Multiply(product, block % blocking.Parts(), {0, size.depth}, scratch);
+        return blocking.Multiply(product, {block % blocking.Blocks(), 1}, {0, size.depth}, scratch);
       };
-      if (!with_product(block / blocking.Parts(), multiply)) return false;
+      if (!with_product(block / blocking.Blocks(), multiply)) return false;
     }
     return true;
   });
