@@ -17,8 +17,9 @@ bool Correlate(const Correlation& job, Winograd winograd, FilterStore* store, Wo
                   : direct::PrepareFilter(job.shape, job.filter, prepared, workers);
   };
   const Index layout = method ? method->y.outputs * winograd::kMostPoints + method->x.outputs : 0;
-  const float* prepared = store ? store->Find(layout, floats, prepare) : nullptr;
-  if (!prepared) {
+  const float* prepared = nullptr;
+  if (store && (method || direct::ReadsPreparedFilter(job.shape))) prepared = store->Find(layout, floats, prepare);
+  if (!prepared && (method || !direct::IsOneMatrix(job.shape, job.filter))) {
     float* const scratch = gemm::ScratchFloats(workers, floats);
     if (!scratch || !prepare(scratch)) return false;
     prepared = scratch;

@@ -133,9 +133,17 @@ bool PrepareFilter(const Shape& shape, const Filter& filter, float* prepared, Wo
   });
 }
 
+bool ReadsPreparedFilter(const Shape& shape) { return OutputPixels(shape) > gemm::kMostRowsInPlace; }
+
+bool IsOneMatrix(const Shape& shape, const Filter& filter) {
+  const Index tap_stride = shape.in_channels * filter.first_tap.row_stride;
+  return (shape.x.taps == 1 || filter.x_stride == tap_stride) &&
+         (shape.y.taps == 1 || filter.y_stride == shape.x.taps * tap_stride);
+}
+
 bool Correlate(const Correlation& job, const float* prepared, Workers& workers) {
   return WithPatches(job.shape, job.input, /*transposed=*/false, [&](const gemm::LeftOperand& patches) {
-    return gemm::Multiply({patches, {{}, prepared}, job.output, job.epilogue},
+    return gemm::Multiply({patches, {job.filter.first_tap, prepared}, job.output, job.epilogue},
                           {OutputPixels(job.shape), job.shape.out_channels, PatchSize(job.shape)}, workers);
   });
 }

@@ -16,14 +16,15 @@ class Prefetcher {
   // Queues `runs` runs of `floats` values, `stride` apart. Past the queue's capacity, they are dropped.
   void Add(const float* data, Index floats, Index runs = 1, Index stride = 0) {
     if (count_ == kCapacity || floats <= 0 || runs <= 0) return;
+    if (stride == floats) return Add(data, floats * runs);
     regions_[count_++] = {reinterpret_cast<std::uintptr_t>(data), simd::RoundUp(floats * kFloatBytes, kLineBytes), runs,
                           stride * kFloatBytes};
   }
 
   // For a tile that sums `depth` terms: about as many lines as main memory delivers meanwhile.
   TFBUILD_ALWAYS_INLINE void Step(Index depth) {
-    constexpr Index kMostInFlight = 24;
-    Index bytes = std::min(kMostInFlight, depth / 8 + 2) * kLineBytes;
+    constexpr Index kMostInFlight = 24, kTileLines = 6;
+    Index bytes = std::min(kMostInFlight, depth / 8 + kTileLines) * kLineBytes;
     while (bytes > 0 && current_ < count_) {
       Region& region = regions_[current_];
       const Index end = std::min(region.bytes, offset_ + bytes);

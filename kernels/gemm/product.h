@@ -42,6 +42,9 @@ class LeftMatrix final : public LeftOperand {
   const Matrix matrix_;
 };
 
+// With so few rows, a panel is used too few times for its copy to pay.
+constexpr Index kMostRowsInPlace = 2 * kTileRows;
+
 struct RightOperand {
   Matrix matrix;
   const float* packed = nullptr;  // All of it, as `PackAll` leaves it. Then `matrix` is not read.
@@ -57,7 +60,7 @@ struct Product {
 // How products of one size are split.
 class Blocking {
  public:
-  Blocking(Size size, bool left_is_transposed, bool right_is_packed, Index wanted_blocks);
+  Blocking(Size size, bool left_is_transposed, const RightOperand& right, Index wanted_blocks);
 
   Index Blocks() const { return row_blocks_ * column_blocks_; }
   Index ScratchFloats() const { return LeftFloats() + RightFloats() + SumFloats(); }
@@ -70,6 +73,7 @@ class Blocking {
   Range ColumnsOf(Index block) const;
   bool MultiplyOne(const Product& product, Index block, bool is_last, Range terms, float* scratch) const;
   void Prefetch(const Product& product, Index block, Range terms, Prefetcher& prefetcher) const;
+  void PrefetchResult(const float* array, const Product& product, Index block, Prefetcher& prefetcher) const;
   Index LeftFloats() const;
   Index RightFloats() const { return PackedFloats(block_.depth, block_.columns); }
   Index SumFloats() const { return block_.rows * ScratchStride(block_.columns); }

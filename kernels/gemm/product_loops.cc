@@ -15,9 +15,13 @@ constexpr Size kBlockIfPacked = {96, 512, kDepthBlock};
 // Where each block of the right operand is packed as it comes, more rows share that work.
 constexpr Size kBlockIfUnpacked = {192, 192, kDepthBlock};
 constexpr Index kFewestRows = 8 * kTileRows;
-// With so few rows, a panel is used too few times for its copy to pay. Long runs of a few of the right operand's
-// rows are read in place, which the CPU's prefetcher can follow.
-constexpr Size kBlockInPlace = {2 * kTileRows, 1024, 32};
+constexpr Index kFewTerms = 96;
+// Long runs of a few of the right operand's rows, which the CPU's own prefetcher can follow.
+constexpr Size kBlockInPlace = {kMostRowsInPlace, 1024, 32};
+
+bool IsReadInPlace(const RightOperand& right, Size size) {
+  return !right.packed && right.matrix.column_stride == 1 && size.rows <= kMostRowsInPlace;
+}
 
 Index TermGroups(Size size) {
   constexpr Index kEnoughParts = 32, kFewestTerms = 1024;
@@ -45,8 +49,7 @@ bool MultiplyInGroups(const Product& product, Size size, Index groups, int threa
   const Index group_depth = DivideUp(size.depth, groups);
   float* const partial = ScratchFloats(workers, groups * group_floats);
   if (!partial) return false;
-  const Blocking blocking({size.rows, size.columns, size.depth}, product.left.IsTransposed(), false,
-                          DivideUp(PartsFor(threads), groups));
+  const Blocking blocking(size, product.left.IsTransposed(), product.right, DivideUp(PartsFor(threads), groups));
   Team team(workers, threads, blocking.ScratchFloats());
 
   const auto multiply = [&](Index part, float* scratch) {
@@ -84,11 +87,9 @@ Matrix LeftMatrix::Block(Range rows, Range terms, float* scratch) const {
   return {scratch, 1, stride};
 }
 
-Blocking::Blocking(Size size, bool left_is_transposed, bool right_is_packed, Index wanted_blocks) : size_(size) {
-  Size most = right_is_packed ? kBlockIfPacked : kBlockIfUnpacked;
-  if (!right_is_packed && size.rows <= kBlockInPlace.rows && size.columns >= kBlockIfUnpacked.columns) {
-    most = kBlockInPlace;
-  }
+Blocking::Blocking(Size size, bool left_is_transposed, const RightOperand& right, Index wanted_blocks) : size_(size) {
+  Size most = right.packed ? kBlockIfPacked : kBlockIfUnpacked;
+  if (IsReadInPlace(right, size) && size.columns >= kBlockIfUnpacked.columns) most = kBlockInPlace;
   block_ = {EvenBlock(size.rows, most.rows, kTileRows), EvenBlock(size.columns, most.columns, kPanelWidth),
             EvenBlock(size.depth, std::min(most.depth, left_is_transposed ? kTransposedDepthBlock : kDepthBlock), 4)};
   for (;;) {
@@ -124,9 +125,17 @@ bool Blocking::Multiply(const Product& product, Range blocks, Range terms, float
 void Blocking::Prefetch(const Product& product, Index block, Range terms, Prefetcher& prefetcher) const {
   const Index depth = std::min(block_.depth, terms.count);
   product.left.Prefetch(RowsOf(block), {terms.first, depth}, prefetcher);
-  if (product.right.packed || size_.rows <= kBlockInPlace.rows) return;
+  if (product.right.packed || IsReadInPlace(product.right, size_)) return;
   const Range columns = ColumnsOf(block);
   PrefetchBlock(product.right.matrix.From(terms.first, columns.first), depth, columns.count, prefetcher);
+}
+
+// Queues one block of an array that is laid out as the result is.
+void Blocking::PrefetchResult(const float* array, const Product& product, Index block, Prefetcher& prefetcher) const {
+  if (!product.result.IsEvenlySpaced()) return;
+  const Range rows = RowsOf(block), columns = ColumnsOf(block);
+  const Matrix whole = {array, product.result.pixel_stride, 1};
+  PrefetchBlock(whole.From(rows.first, columns.first), rows.count, columns.count, prefetcher);
 }
 
 bool Blocking::MultiplyOne(const Product& product, Index block, bool is_last, Range terms, float* scratch) const {
@@ -151,7 +160,7 @@ bool Blocking::MultiplyOne(const Product& product, Index block, bool is_last, Ra
       right = all.From(term, columns.first);
       upcoming = all.From(term + depth < end ? term + depth : 0, columns.first).data;
     } else if (const Matrix source = product.right.matrix.From(term, columns.first);
-               rows.count <= kBlockInPlace.rows && fills_registers && source.column_stride == 1) {
+               fills_registers && IsReadInPlace(product.right, size_)) {
       right = Panels::InPlace(source.data, source.row_stride);
     } else {
       Pack(source, depth, columns.count, right_scratch, right.panel_stride);
@@ -160,11 +169,12 @@ bool Blocking::MultiplyOne(const Product& product, Index block, bool is_last, Ra
     if (term + depth < end) {
       Prefetch(product, block, {term + depth, end - term - depth}, prefetcher);
     } else {
-      if (product.epilogue.residual) {
-        prefetcher.Add(product.epilogue.residual + product.result.Position(rows.first) + columns.first, columns.count,
-                       rows.count, product.result.pixel_stride);
+      if (product.epilogue.residual) PrefetchResult(product.epilogue.residual, product, block, prefetcher);
+      if (!is_last) {
+        Prefetch(product, block + 1, terms, prefetcher);
+        // A tile fetches its own sums, but a few terms are done before those arrive.
+        if (size_.depth <= kFewTerms) PrefetchResult(product.result.data, product, block + 1, prefetcher);
       }
-      if (!is_last) Prefetch(product, block + 1, terms, prefetcher);
     }
     MultiplyBlock(product.left.Block(rows, {term, depth}, left_scratch), right, sums,
                   {rows.count, columns.count, depth}, term == terms.first ? Write::kReplace : Write::kAdd, upcoming,
@@ -198,7 +208,7 @@ bool Multiply(const Product& product, Size size, Workers& workers) {
     if (!packed || !PackAll(right.matrix, size.depth, size.columns, packed, workers)) return false;
     right.packed = packed;
   }
-  const Blocking blocking(size, product.left.IsTransposed(), right.packed != nullptr, PartsFor(threads));
+  const Blocking blocking(size, product.left.IsTransposed(), right, PartsFor(threads));
   const TaperedParts parts(blocking.Blocks(), threads);
   return Team(workers, threads, blocking.ScratchFloats()).Run(parts.Count(), [&](Index part, float* scratch) {
     return blocking.Multiply({product.left, right, product.result, product.epilogue}, parts[part], {0, size.depth},

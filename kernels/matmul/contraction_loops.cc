@@ -100,7 +100,8 @@ bool Contract(const Plan& plan, const float* left, const float* right, float* re
   for (const Dimension& dimension : plan.batch) count *= dimension.size;
   const int threads = gemm::ThreadsWorthWaking(
       workers, count * gemm::CyclesOfProduct(size.rows + gemm::kTileRows, size.columns, size.depth));
-  const gemm::Blocking blocking(size, plan.depth.left != 1, false, simd::DivideUp(gemm::PartsFor(threads), count));
+  const gemm::Blocking blocking(size, plan.depth.left != 1, {{right, plan.depth.right, plan.columns.right}},
+                                simd::DivideUp(gemm::PartsFor(threads), count));
   const gemm::TaperedParts parts(count * blocking.Blocks(), threads);
   gemm::Team team(workers, threads, blocking.ScratchFloats());
   return team.Run(parts.Count(), [&](Index part, float* scratch) {
