@@ -23,6 +23,15 @@ bool IsReadInPlace(const RightOperand& right, Size size) {
   return !right.packed && right.matrix.column_stride == 1 && size.rows <= kMostRowsInPlace;
 }
 
+// Rows that lie a multiple of 2 KiB apart compete for so few cache sets that a block of them does not stay.
+bool CrowdsCache(Index row_stride, Index rows) { return row_stride % 512 == 0 && rows > kFewestRows; }
+
+Matrix CopyRows(Matrix block, Index rows, Index columns, float* scratch) {
+  const Index stride = CopyStride(columns);
+  for (Index row = 0; row < rows; ++row) CopyToScratch(block.From(row, 0).data, columns, scratch + row * stride);
+  return {scratch, stride, 1};
+}
+
 Index TermGroups(Size size) {
   constexpr Index kEnoughParts = 32, kFewestTerms = 1024;
   const Index blocks = DivideUp(size.rows, kBlockIfUnpacked.rows) * DivideUp(size.columns, kBlockIfUnpacked.columns);
@@ -80,11 +89,7 @@ Matrix LeftMatrix::Block(Range rows, Range terms, float* scratch) const {
   // Terms that lie far apart would compete for a few cache sets.
   constexpr Index kNear = 64;
   if (block.column_stride <= kNear) return block;
-  const Index stride = CopyStride(rows.count);
-  for (Index term = 0; term < terms.count; ++term) {
-    CopyToScratch(block.From(0, term).data, rows.count, scratch + term * stride);
-  }
-  return {scratch, 1, stride};
+  return CopyRows(block.Transposed(), terms.count, rows.count, scratch).Transposed();
 }
 
 Blocking::Blocking(Size size, bool left_is_transposed, const RightOperand& right, Index wanted_blocks) : size_(size) {
@@ -145,7 +150,9 @@ bool Blocking::MultiplyOne(const Product& product, Index block, bool is_last, Ra
 
   const bool fills_registers = columns.count % kLanes == 0;
   Sums sums = {right_scratch + RightFloats(), ScratchStride(block_.columns)};
-  if (fills_registers && product.result.IsEvenlySpaced()) {
+  const bool revisits_sums = terms.count > block_.depth;
+  if (fills_registers && product.result.IsEvenlySpaced() &&
+      !(revisits_sums && CrowdsCache(product.result.pixel_stride, rows.count))) {
     sums = {product.result.data + rows.first * product.result.pixel_stride + columns.first,
             product.result.pixel_stride};
   }
@@ -176,9 +183,12 @@ bool Blocking::MultiplyOne(const Product& product, Index block, bool is_last, Ra
         if (size_.depth <= kFewTerms) PrefetchResult(product.result.data, product, block + 1, prefetcher);
       }
     }
-    MultiplyBlock(product.left.Block(rows, {term, depth}, left_scratch), right, sums,
-                  {rows.count, columns.count, depth}, term == terms.first ? Write::kReplace : Write::kAdd, upcoming,
-                  prefetcher);
+    Matrix left = product.left.Block(rows, {term, depth}, left_scratch);
+    if (left.column_stride == 1 && CrowdsCache(left.row_stride, rows.count) && columns.count > 4 * kPanelWidth) {
+      left = CopyRows(left, rows.count, depth, left_scratch);
+    }
+    MultiplyBlock(left, right, sums, {rows.count, columns.count, depth},
+                  term == terms.first ? Write::kReplace : Write::kAdd, upcoming, prefetcher);
   }
   return FinishBlock(product, sums, rows, columns);
 }
