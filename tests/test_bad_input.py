@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import wheels
-from tests.support.cli import SAMPLES
+from tests.support.cli import REPOSITORY, SAMPLES
 from tfbuild import files, paths, process, records, settings
 from tfbuild.cache import locations, store
 from tfbuild.cli import main
@@ -104,6 +104,13 @@ def test_an_entry_from_an_impossible_time_is_damaged(cli, make_wheel, home):
     (path,) = home.glob("wheels/entries/*.json")
     files.write(path, records.to_json(json.loads(path.read_text()) | {"created": 1e18}))
     assert "is damaged" in cli("cache", "list").stdout
+
+
+def test_a_saved_comparison_with_an_unknown_verdict(cli, tmp_path):
+    saved = json.loads(next(REPOSITORY.glob("tests/released/0.1/stored/results/compare-*")).read_text())
+    saved["results"][0]["verdict"] = "splendid"
+    files.write(tmp_path / "saved.json", records.to_json(saved))
+    assert "splendid" in cli("report", "saved.json", "--html", "report.html").stdout
 
 
 def test_a_fault_of_ours_is_one_line_and_a_saved_traceback(home, monkeypatch, capsys):

@@ -3,6 +3,7 @@
 files/SHA256/NAME.whl            the wheel
 files/SHA256/NAME.whl.metadata   its METADATA, for the package index
 entries/NAME.whl.json            written last and only once, so an entry appears whole or not at all
+add-ons/NAME.whl.json            the entry of a full wheel's add-on, apart, as tfbuild 0.1 would install it beside stock
 yanked/NAME.whl.json             the reason
 speedups/NAME.whl.json           the last measurements
 """
@@ -20,6 +21,7 @@ from tfbuild.errors import InputError
 from tfbuild.records import SCHEMA, Record
 
 T = TypeVar("T")
+_ENTRY_PREFIXES = ("entries", "add-ons")
 
 
 class Blobs(Protocol):
@@ -82,9 +84,12 @@ class BlobStore:
         yanks |= {name: yank.reason for name, yank in self._decoded("yanked", _Yank, yanks.__setitem__)}
         speedups = {name: found.speedups for name, found in self._decoded("speedups", _Speedups, report)}
         wheels = []
-        for name, entry in self._decoded("entries", Entry, report):
+        stored = (
+            (prefix, *pair) for prefix in _ENTRY_PREFIXES for pair in self._decoded(prefix, Entry, report)
+        )
+        for prefix, name, entry in stored:
             if entry.filename != name or not entry.manifest.targets:
-                report(name, f"entries/{name}.json is damaged: it does not describe {name}.")
+                report(name, f"{prefix}/{name}.json is damaged: it does not describe {name}.")
             elif name in yanks or name in speedups:
                 wheels.append(replace(entry, yanked=yanks.get(name), speedups=speedups.get(name, ())))
             else:
@@ -92,9 +97,10 @@ class BlobStore:
         return Listing(tuple(sorted(wheels, key=lambda entry: entry.created)), tuple(damaged))
 
     def entry(self, filename: str) -> Entry | None:
-        key = f"entries/{filename}.json"
-        content = self.blobs.read(key)
-        return None if content is None else records.from_json(content, Entry, f"{key} in {self.location}")
+        for key in (f"{prefix}/{filename}.json" for prefix in _ENTRY_PREFIXES):
+            if (content := self.blobs.read(key)) is not None:
+                return records.from_json(content, Entry, f"{key} in {self.location}")
+        return None
 
     def _require(self, filename: str) -> Entry:
         if entry := self.entry(filename):
@@ -114,8 +120,9 @@ class BlobStore:
             self.blobs.write(file_key(entry), wheel)
             self.blobs.write(f"{file_key(entry)}.metadata", store.core_metadata(wheel))
         if stored is None:
+            prefix = "add-ons" if entry.manifest.against else "entries"
             if self.blobs.create(
-                f"entries/{entry.filename}.json", records.to_json(replace(entry, yanked=None, speedups=()))
+                f"{prefix}/{entry.filename}.json", records.to_json(replace(entry, yanked=None, speedups=()))
             ):
                 return True
             stored = self._require(entry.filename)
@@ -140,7 +147,7 @@ class BlobStore:
 
     def remove(self, filename: str) -> None:
         entry = self._require(filename)
-        for prefix in ("entries", "yanked", "speedups"):
+        for prefix in (*_ENTRY_PREFIXES, "yanked", "speedups"):
             self.blobs.delete(f"{prefix}/{filename}.json")
         self._delete_files(entry)
 

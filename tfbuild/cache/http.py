@@ -66,7 +66,9 @@ class HttpStore:
     def listing(self) -> Listing:
         try:
             return records.from_json(
-                self._request("GET", "wheels").content, Listing, f"The listing of {self.location}"
+                self._request("GET", "wheels", add_ons="1").content,
+                Listing,
+                f"The listing of {self.location}",
             )
         except InputError as error:
             raise CacheError(

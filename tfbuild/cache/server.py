@@ -125,7 +125,11 @@ def _reading(app: flask.Flask, cache: BlobStore, listings: _Listings) -> None:
 
     @app.get("/api/wheels")
     def wheels() -> Response:
-        return Response(msgspec.json.encode(listings.get()), mimetype="application/json")
+        listing = listings.get()
+        if "add_ons" not in request.args:  # tfbuild 0.1 would install a full wheel's add-on beside stock.
+            plain = tuple(entry for entry in listing.wheels if entry.manifest.against is None)
+            listing = msgspec.structs.replace(listing, wheels=plain)
+        return Response(msgspec.json.encode(listing), mimetype="application/json")
 
     @app.get("/t/<target>/simple/")
     @app.get("/t/<target>/simple/<project>/")

@@ -218,15 +218,17 @@ def install_best(
     runs_here = entry is None or not needs.targets or not fit.problems(entry.manifest, host.describe(), None)
 
     def checks() -> None:
-        if check and runs_here:
+        if check and runs_here and is_lite:
+            install.check_import(python, "lite")
+        elif check and runs_here:
             first_use.check(python)
-            install.check_import(python, "lite" if is_lite else "tensorflow")
+            install.check_import(python, "tensorflow")
 
     with install.exclusively(python):
         change = plan()
         if not change.is_installed:
             install.apply(python, change, _wheels_to_install(cache, found, change), checks)
-        elif check and runs_here:
+        elif check and runs_here and not is_lite:
             first_use.check(python)
     if any(unchecked.find(python.site_packages, machine.cpu) for machine in wanted.machines if machine.cpu):
         events.warn(unchecked.ADVICE)
