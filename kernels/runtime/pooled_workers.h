@@ -1,7 +1,8 @@
 // Splits work between the calling thread and helpers from a pool.
 //
 // Threads take the next part from a shared count, and the caller takes parts too. So the work finishes even if no
-// helper ever starts, as when the pool is busy with other ops.
+// helper ever starts, as when the pool is busy with other ops. Helpers are called only for idle cores, and the
+// caller looks again before each part, so a long kernel gets the cores that other ops give up meanwhile.
 #pragma once
 
 #include <algorithm>
@@ -24,25 +25,20 @@ class PooledWorkers : public Workers {
 
   // As `Run`, on at most `threads` threads. A `bad_alloc` in a part is thrown here, once all parts have ended.
   void RunOn(int threads, Index parts, const Work& work) {
-    const int helpers = static_cast<int>(std::min<Index>({threads, parts, PoolSize() - busy_})) - 1;
-    if (helpers < 1) {
+    if (threads <= 1 || parts <= 1) {
       const Busy busy;
       for (Index part = 0; part < parts; ++part) work(part, 0);
       return;
     }
     // A helper that wakes late finds no part left, and then touches only the job, which it shares in owning.
     const auto job = std::make_shared<Job>(parts, work);
-    try {
-      for (int worker = 1; worker <= helpers; ++worker) {
-        Schedule([job, worker, mode = CurrentFloatMode()] {
-          const ScopedFloatMode callers_mode(mode);
-          job->TakeParts(worker);
-        });
+    int helpers = 0;
+    job->TakeParts(0, [&] {
+      const Index wanted = std::min<Index>(threads - 1, helpers + parts - job->next);
+      for (int idle = PoolSize() - busy_ - (helpers - job->arrived); idle > 0 && helpers < wanted; --idle) {
+        Call(job, ++helpers);
       }
-    } catch (const std::bad_alloc&) {
-      // The threads that were scheduled do the work.
-    }
-    job->TakeParts(0);
+    });
     job->Wait();
     if (job->lacked_memory) throw std::bad_alloc();
   }
@@ -63,11 +59,14 @@ class PooledWorkers : public Workers {
   struct Job {
     Job(Index parts, const Work& work) : parts(parts), work(work) {}
 
-    void TakeParts(int worker) {
+    template <class BeforePart>
+    void TakeParts(int worker, BeforePart before_part) {
       Index taken = 0;
       if (next < parts) {
         const Busy busy;
+        if (worker > 0) ++arrived;
         for (Index part = next++; part < parts; part = next++, ++taken) {
+          before_part();
           try {
             work(part, worker);
           } catch (const std::bad_alloc&) {
@@ -93,8 +92,20 @@ class PooledWorkers : public Workers {
     const Index parts;
     const Work& work;
     std::atomic<Index> next{0}, finished{0};
+    std::atomic<int> arrived{0};  // Helpers that have started, and so count as busy.
     std::atomic<bool> lacked_memory{false};
   };
+
+  void Call(const std::shared_ptr<Job>& job, int worker) {
+    try {
+      Schedule([job, worker, mode = CurrentFloatMode()] {
+        const ScopedFloatMode callers_mode(mode);
+        job->TakeParts(worker, [] {});
+      });
+    } catch (const std::bad_alloc&) {
+      // The other threads do its share.
+    }
+  }
 };
 
 }  // namespace tfbuild

@@ -66,6 +66,27 @@ void ALackOfMemoryReachesTheCaller(Workers& workers) {
   EXPECT(was_thrown);
 }
 
+// It starts while another op fills the pool, and is joined by a helper once that op has ended.
+void ALongRunGetsFreedThreads(ThreadWorkers& workers) {
+  if (workers.Count() == 1) return;
+  std::atomic<int> inside{0};
+  std::atomic<bool> may_end{false}, was_helped{false};
+  std::thread other([&] {
+    workers.Run(workers.Count(), [&](Index, int) {
+      ++inside;
+      while (!may_end) Linger();
+    });
+  });
+  while (inside < workers.Count()) Linger();
+  workers.Run(50000, [&](Index, int worker) {
+    may_end = true;
+    if (worker > 0) was_helped = true;
+    if (!was_helped) Linger();
+  });
+  other.join();
+  EXPECT(was_helped);
+}
+
 void CallersShareAPool(Workers& workers) {
   std::vector<std::thread> callers;
   for (int i = 0; i < 4; ++i) callers.emplace_back([&] { EachPartRunsOnce(workers); });
@@ -97,7 +118,8 @@ void LateHelpersTouchNothing() {
 int main(int argc, char** argv) {
   using namespace tfbuild;
   ThreadWorkers workers(TestThreads(argc, argv));
-  // These two wait for a helper, so they come before any that could leave one running late.
+  // These three wait for helpers, so they come before any that could leave one running late.
+  ALongRunGetsFreedThreads(workers);
   HelpersTakeTheCallersMode(workers);
   ALackOfMemoryReachesTheCaller(workers);
   EachPartRunsOnce(workers);
