@@ -74,8 +74,11 @@ TFBUILD_EIGEN(Log1p, log1p, (x > T(-1)) & (x <= huge), y)
 TFBUILD_EIGEN(Sin, sin, Abs(x) <= (sizeof(T) == 4 ? T(1e4) : huge), Between(y, -1, 1))
 TFBUILD_EIGEN(Cos, cos, Abs(x) <= (sizeof(T) == 4 ? T(1e4) : huge), Between(y, -1, 1))
 TFBUILD_EIGEN(Tan, tan, Abs(x) <= huge, y)
-TFBUILD_EIGEN(Asin, asin, Abs(x) <= T(1), Between(y, -M_PI_2, M_PI_2))
-TFBUILD_EIGEN(Acos, acos, Abs(x) <= T(1), Between(y, 0, M_PI))
+TFBUILD_EIGEN(Asin, asin, Abs(x) <= T(1), Abs(x) == T(1) ? x * T(M_PI_2) : Between(y, -M_PI_2, M_PI_2))
+TFBUILD_EIGEN(Acos, acos, Abs(x) <= T(1),
+              x == T(-1)             ? Splat<V>(M_PI)
+              : Abs(x) < epsilon / 8 ? Splat<V>(M_PI_2)
+                                     : Between(y, 0, M_PI))
 TFBUILD_EIGEN(Atan, atan, x == x, Between(y, -M_PI_2, M_PI_2))
 TFBUILD_EIGEN(Sinh, sinh, x == x, y)
 TFBUILD_EIGEN(Cosh, cosh, x == x, (x * x) < epsilon ? Splat<V>(1) : AtLeast(y, 1))
@@ -232,21 +235,55 @@ TFBUILD_BINARY(SeluGradKeepingNan, dy, y, y != y ? y : SeluGrad()(dy, y))  // As
 TFBUILD_BINARY(SoftplusGrad, dy, x, dy / (Exp()(-x) + T(1)))
 TFBUILD_BINARY(SoftsignGrad, dy, x, dy / ((Abs(x) + T(1)) * (Abs(x) + T(1))))
 
-struct LibmvecPow {
+struct WholeVectorPow {
   static constexpr const char* kName = "pow";
   template <class T>
   static bool Prepare() {
-    return MvecSymbol<LibmvecPow, T, T>::Find();
+    return MvecSymbol<WholeVectorPow, T, T>::Find();
   }
+  template <class V>
+  static TFBUILD_INLINE V Raise(V x, V y) {
+    return MvecSymbol<WholeVectorPow, Lane<V>, Lane<V>>::call(x, y);
+  }
+};
+
+// libmvec has separate code for each instruction set, and promises exact whole powers for none. Its AVX2 code gives
+// them, so on AVX-512 that is a second candidate, for each half of a vector.
+struct HalfVectorPow {
+  template <class T>
+  struct Symbol {
+    typedef T Half __attribute__((vector_size(sizeof(Vector<T>) / 2)));
+    static inline Half (*call)(Half, Half) = nullptr;
+  };
+
+  template <class T>
+  static bool Prepare() {
+    void* library = sizeof(Vector<T>) == 64 ? dlopen("libmvec.so.1", RTLD_NOW) : nullptr;
+    void* symbol = library ? dlsym(library, sizeof(T) == 4 ? "_ZGVdN8vv_powf" : "_ZGVdN4vv_pow") : nullptr;
+    Symbol<T>::call = reinterpret_cast<decltype(Symbol<T>::call)>(symbol);
+    return symbol != nullptr;
+  }
+  template <class V>
+  static TFBUILD_INLINE V Raise(V x, V y) {
+    typename Symbol<Lane<V>>::Half bases[2], exponents[2];
+    std::memcpy(bases, &x, sizeof x);
+    std::memcpy(exponents, &y, sizeof y);
+    for (int half = 0; half < 2; ++half) bases[half] = Symbol<Lane<V>>::call(bases[half], exponents[half]);
+    std::memcpy(&x, bases, sizeof x);
+    return x;
+  }
+};
+
+template <class Library>
+struct LibmvecPow : Library {
   template <class V, class T = Lane<V>>
   TFBUILD_INLINE V operator()(V x, V y) const {
-    const auto raise = MvecSymbol<LibmvecPow, T, T>::call;
     y = y == V{} ? V{} : y;  // Denormals compare equal to zero, and stock takes them for zero.
-    if (All(x > V{})) return raise(x, y);
+    if (All(x > V{})) return Library::Raise(x, y);
     x = x == V{} ? x * V{} : x;
     // libmvec takes a negative base lane by lane, so its sign is dealt with here.
     const auto negative = (x < V{}) & (x >= std::numeric_limits<T>::lowest());
-    const V magnitude = raise(negative ? -x : x, y);
+    const V magnitude = Library::Raise(negative ? -x : x, y);
     const V half = y * T(0.5);
     const V of_negative = Eigen::internal::pfloor(y) != y         ? Splat<V>(NAN)
                           : Eigen::internal::pfloor(half) != half ? -magnitude
