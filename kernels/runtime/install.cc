@@ -77,7 +77,8 @@ class FrontKernel : public OpKernel {
       return chosen != kStock && paths_[chosen] && paths_[chosen](context);
     } catch (const std::bad_alloc&) {
       // The stock kernel cannot take over, as an input may be overwritten by now.
-      context->SetStatus(absl::ResourceExhaustedError("OOM when allocating working memory for " + type_string()));
+      context->SetStatus(absl::Status(absl::StatusCode::kResourceExhausted,
+                                      "OOM when allocating working memory for " + type_string()));
       return true;
     }
   }

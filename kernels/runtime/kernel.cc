@@ -3,7 +3,6 @@
 #include <chrono>
 
 #include "runtime/page_pool.h"
-#include "tensorflow/core/profiler/lib/traceme.h"
 #include "tensorflow/core/util/work_sharder.h"
 
 namespace tfbuild {
@@ -30,7 +29,7 @@ Recycler* const recycler = new Recycler;  // Never freed: tensors may outlive th
 
 // Whether someone counts what the device's allocator hands out.
 bool MemoryIsWatched(OpKernelContext* context) {
-  return context->track_allocations() || tensorflow::CPUAllocatorStatsEnabled() || tsl::profiler::TraceMe::Active();
+  return context->track_allocations() || tensorflow::CPUAllocatorStatsEnabled();
 }
 
 bool Recycled(OpKernelContext* context, tensorflow::AllocatorAttributes attributes, tensorflow::DataType type,

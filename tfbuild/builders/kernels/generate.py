@@ -24,9 +24,7 @@ _TENSORFLOW_FLAGS = "-isystem tensorflow/include -D_GLIBCXX_USE_CXX11_ABI=1 -DEI
 LOOP_FLAGS = (
     "-O3 -ffp-contract=off -fno-math-errno -DEigen=TfbuildEigen -DEIGEN_DONT_PARALLELIZE -DEIGEN_MPL2_ONLY"
 )
-_TENSORFLOW_LIBRARIES = (
-    "-Ltensorflow -Wl,--as-needed -l:libtensorflow_framework.so.2 -l:libtensorflow_cc.so.2"
-)
+_TENSORFLOW_LIBRARIES = "-Ltensorflow -l:libtensorflow_framework.so.2"
 
 
 class Candidate(Record, frozen=True):
