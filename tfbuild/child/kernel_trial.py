@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import operator
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, Union
@@ -17,6 +19,7 @@ Outcome = Union[list[Any], str]  # The outputs, or the error.
 STOCK = -1
 # Less than TensorFlow spends around any op. Counting it keeps a few dozen nanoseconds from deciding.
 _DISPATCH_NANOSECONDS = 1000
+_QUICK_NANOSECONDS, _SLOW_NANOSECONDS = 10_000, 1_000_000
 _library: Any = None
 
 
@@ -116,25 +119,35 @@ def check(spec: Spec, candidates: int) -> list[str | None]:
     return faults
 
 
+def _time(spec: Spec, run: Callable[[], Any], candidate: int, is_slow: bool) -> int:
+    use(spec, candidate)
+    if not is_slow:
+        run()  # Brings its code into the caches, which a slow op does for itself.
+    _library.tfbuild_nanoseconds(_name(spec))
+    run()
+    return _DISPATCH_NANOSECONDS + int(_library.tfbuild_nanoseconds(_name(spec)))
+
+
+def _times(case: Case, order: list[int], rounds: int) -> dict[int, list[int]]:
+    """Time the candidates in turns, there and back."""
+    run = functools.partial(case.prepare(), *case.tensors)
+    first = min(_time(case.spec, run, candidate, is_slow=False) for candidate in order)
+    if first < _QUICK_NANOSECONDS:
+        rounds *= 4  # These are the noisiest, and cost the least.
+    times: dict[int, list[int]] = {candidate: [] for candidate in order}
+    for number in range(rounds):
+        for candidate in order[:: -1 if number % 2 else 1]:
+            times[candidate].append(_time(case.spec, run, candidate, first > _SLOW_NANOSECONDS))
+        stock, *ours = (min(times[candidate]) for candidate in order)
+        if number >= 2 and stock > max(_SLOW_NANOSECONDS, 2 * max(ours)):
+            break  # A slow op with a wide gap needs no more rounds.
+    return times
+
+
 def gains(spec: Spec, candidates: list[int], rounds: int) -> list[list[float]]:
     """For each candidate, its speed over stock's at each size. The clock runs inside the kernel."""
-    found: list[list[float]] = [[] for _ in candidates]
-    order = [STOCK, *candidates]
-    for case in kernel_cases.cases(spec)[0]:
-        call = case.prepare()
-        times: dict[int, list[int]] = {candidate: [] for candidate in order}
-        for number in range(rounds + 1):
-            for candidate in order[:: 1 if number % 2 else -1]:
-                use(spec, candidate)
-                call(*case.tensors)  # Brings its code into the caches.
-                _library.tfbuild_nanoseconds(_name(spec))
-                call(*case.tensors)
-                times[candidate].append(_DISPATCH_NANOSECONDS + _library.tfbuild_nanoseconds(_name(spec)))
-            # A slow op with a wide gap needs no more rounds.
-            if number >= 3 and min(times[STOCK]) > max(1e6, 2 * max(min(times[c]) for c in candidates)):
-                break
-        for row, candidate in zip(found, candidates):
-            row.append(
-                statistics.median(stock / ours for stock, ours in zip(times[STOCK][1:], times[candidate][1:]))
-            )
-    return found
+    timings = [_times(case, [STOCK, *candidates], rounds) for case in kernel_cases.cases(spec)[0]]
+    return [
+        [statistics.median(map(operator.truediv, times[STOCK], times[candidate])) for times in timings]
+        for candidate in candidates
+    ]

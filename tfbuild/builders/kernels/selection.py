@@ -42,6 +42,7 @@ def _wins(gains: Sequence[float]) -> bool:
 def measured(candidates: Sequence[Candidate], library: Path, stock: Environment) -> Selection:
     grouped = _by_kernel(candidates)
     outcomes: dict[str, tuple[Candidate | None, KernelResult]] = {}
+    faults: dict[str, list[str | None]] = {}
     queue = deque(grouped)
     child = None
     try:
@@ -55,7 +56,9 @@ def measured(candidates: Sequence[Candidate], library: Path, stock: Environment)
                     )
                     child.call("kernel_trial.load", library=library)
                 try:
-                    winner, result = _try(child, name, grouped[name], is_retry=name in outcomes)
+                    if name not in faults:
+                        faults[name] = _check(child, grouped[name])
+                    winner, result = _try(child, grouped[name], faults[name], is_retry=name in outcomes)
                 except ChildFailed as failure:  # One kernel that crashes does not sink the others.
                     winner, result = None, KernelResult(name, "wrong", detail=failure.message)
                     child.close()
@@ -75,11 +78,16 @@ def measured(candidates: Sequence[Candidate], library: Path, stock: Environment)
     return Selection(winners, tuple(result for _, result in outcomes.values()))
 
 
-def _try(
-    child: Child, name: str, members: list[Candidate], is_retry: bool
-) -> tuple[Candidate | None, KernelResult]:
+def _check(child: Child, members: list[Candidate]) -> list[str | None]:
     spec = describe(members[0].kernel, members[0].type)
     faults: list[str | None] = child.call("kernel_trial.check", spec=spec, candidates=len(members))
+    return faults
+
+
+def _try(
+    child: Child, members: list[Candidate], faults: list[str | None], is_retry: bool
+) -> tuple[Candidate | None, KernelResult]:
+    name, spec = members[0].name, describe(members[0].kernel, members[0].type)
     correct = [number for number, fault in enumerate(faults) if fault is None]
     if not correct:
         wrong = [fault for fault in faults if fault != "unavailable"]
