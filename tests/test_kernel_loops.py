@@ -49,7 +49,7 @@ def build(tmp_path_factory, kernels_python):
     def build(test, mode, flags, prefix=""):
         compiler = needs.program(f"{prefix}g++")
         # -O1 compiles several times faster than the library's -O3 under a sanitizer.
-        options = f"-std=c++17 {generate.LOOP_FLAGS} -O1 -g1 -Wall -Wextra -Werror -pthread {flags}"
+        options = f"-std=c++17 {generate.LOOP_FLAGS} -O1 -g1 -pthread {flags}"
         command = [compiler, *shlex.split(options), f"-I{sources.root()}", "-isystem", kernels_python.headers]
         objects = []
         for name in [test, *linked_with(test)]:

@@ -87,6 +87,12 @@ def test_only_winners_ship_and_none_is_wrong(quick_wheel):
         assert target["kernels"] == sum(result.is_inside for result in library.kernels)
 
 
+def test_it_compiles_without_a_warning(quick_wheel, shared_cli):
+    logs = [path.read_text() for path in (shared_cli.home / "logs").glob("*.log")]
+    assert any("Compiling objects/" in log for log in logs)
+    assert [line for log in logs for line in log.splitlines() if ": warning: " in line] == []
+
+
 def test_it_holds_none_of_tensorflows_files_and_carries_licences(quick_wheel):
     names = zipfile.ZipFile(quick_wheel["wheel"]).namelist()
     assert not any(name.startswith("tensorflow/") for name in names)

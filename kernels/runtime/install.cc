@@ -31,7 +31,10 @@ struct Registration {
   OpKernelFactory* factory;  // A smart pointer, of which this is the first word.
 };
 struct Registry {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"  // It is the type that the registry has.
   tensorflow::mutex mutex;
+#pragma GCC diagnostic pop
   std::unordered_multimap<std::string, Registration> registrations;
 };
 

@@ -33,7 +33,9 @@ bool RunUpdate(OpKernelContext* context, UpdateLoop loop, int gradient_input) {
     }
   }
   // In the order in which the stock kernels lock them.
-  std::sort(by_address, by_address + count);
+  for (Var** next = by_address; next < by_address + count; ++next) {
+    std::iter_swap(next, std::min_element(next, by_address + count));
+  }
   if (std::adjacent_find(by_address, by_address + count) != by_address + count) return false;
   std::optional<tensorflow::mutex_lock> locks[kMostVariables];
   for (int i = 0; i < count; ++i) locks[i].emplace(*by_address[i]->mu());

@@ -23,6 +23,7 @@ _TENSORFLOW_FLAGS = "-isystem tensorflow/include -D_GLIBCXX_USE_CXX11_ABI=1 -DEI
 # its own, or the linker could swap its functions for those compiled with other CPU flags.
 LOOP_FLAGS = (
     "-O3 -ffp-contract=off -fno-math-errno -DEigen=TfbuildEigen -DEIGEN_DONT_PARALLELIZE -DEIGEN_MPL2_ONLY"
+    " -include runtime/intrinsics.h"
 )
 _TENSORFLOW_LIBRARIES = "-Ltensorflow -l:libtensorflow_framework.so.2"
 
