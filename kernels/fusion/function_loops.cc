@@ -91,7 +91,7 @@ BlockLoop LoopOf(Function function) {
     case Function::kLog: return OfOne<Series<LogSeries>, 1>;
     case Function::kSigmoid: return OfOne<Series<SigmoidSeries>, 1>;
     case Function::kTanh: return OfOne<Series<TanhSeries>, 1>;
-    case Function::kErf: return OfOne<Erf, 1>;
+    case Function::kErf: return OfOne<Odd<Erf>, 1>;
     case Function::kErfc: return OfOne<Erfc, 1>;
     case Function::kAdd: return OfTwo<Add>;
     case Function::kSub: return OfTwo<Sub>;

@@ -167,7 +167,7 @@ void FusedKernel::Compute(OpKernelContext* context) {
     // The originals cannot take over, as an input may be overwritten by now.
     return context->SetStatus(absl::ResourceExhaustedError("OOM when allocating working memory for " + name()));
   }
-  const Timed timed(replays_);
+  ++replays_.fast_calls;  // Not timed, as the originals count their own time.
   // Most fused nodes never decline, so their originals' kernels are made only when needed.
   std::call_once(replay_is_made_,
                  [&] { replay_ = std::make_unique<Replay>(originals(), context->device(), graph_version_); });

@@ -58,7 +58,8 @@ class Pass : public tensorflow::GraphOptimizationPass {
  public:
   absl::Status Run(const GraphOptimizationPassOptions& options) override {
     if (!Applies(options)) return absl::OkStatus();
-    const Timed timed(counter_);
+    Timed timed(counter_);
+    timed.WentToStock();  // Its time can be asked for, but is no time in a fast kernel.
     std::set<std::string> local_cpus, named;
     for (const tensorflow::Device* device : options.device_set->devices()) {
       if (device->IsLocal() && device->device_type() == tensorflow::DEVICE_CPU) local_cpus.insert(device->name());
