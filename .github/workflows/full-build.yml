@@ -40,7 +40,7 @@ jobs:
           python-version: "3.11"
       - run: pip install .
       - run: tfbuild wheel --runner docker --output wheels
-      - run: tfbuild verify wheels/*.whl --with tensorflow-text
+      - run: tfbuild verify wheels/tensorflow-*.whl --with tensorflow-text
       - run: tfbuild compare --workload inception-v3 --workload math --markdown >>"$GITHUB_STEP_SUMMARY"
       - if: always()
         uses: actions/upload-artifact@v4
