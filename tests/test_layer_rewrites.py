@@ -1,4 +1,4 @@
-"""The graph rewrites around depthwise convolutions and max pooling fuse what they should, and change no result."""
+"""The graph rewrites for depthwise, pooling and recurrent layers fuse what they should, and change no result."""
 
 from pathlib import Path
 
@@ -18,6 +18,10 @@ FUSED = {
     "training": TRAINING,
     "training of any size": [*TRAINING, "PaddedShape"],
     "relu and pooling": ["MaxPoolGrad"],
+    "recurrent": ["AddToListItem", "ListOfViews"],
+    "recurrent with unaligned steps": ["AddToListItem", "ListOfViews/replayed"],
+    "reading past the end": ["ListOfViews"],
+    "wrong item shape": ["ListOfViews/replayed"],
 }
 
 

@@ -1,4 +1,4 @@
-"""Runs depthwise and pooling layers with and without the graph pass, beside TensorFlow, and prints what differs.
+"""Runs depthwise, pooling and recurrent layers with and without the graph pass, beside TensorFlow, and prints what differs.
 
 The values are small whole numbers, so that both results are exact.
 """
@@ -10,6 +10,7 @@ import tensorflow as tf
 import tfbuild_kernels
 
 OPS = ["Depthwise", "DepthwiseInputGradient", "DepthwiseFilterGradient", "PaddedShape", "MaxPoolGrad"]
+OPS += ["ListOfViews", "AddToListItem"]
 AROUND = [(0, 0), (0, 1), (2, 1), (0, 0)]
 random = np.random.default_rng(0)
 
@@ -63,6 +64,23 @@ def pooled(x):
     return tf.nn.max_pool2d(x, 3, 2, "SAME")
 
 
+def recurrent(steps, weights):
+    """Read each step twice, and the input itself after the loop."""
+    steps = steps + 1
+    items = tf.TensorArray(tf.float32, tf.shape(steps)[0]).unstack(steps)
+
+    def body(i, state):
+        return i + 1, tf.clip_by_value(state @ weights + items.read(i // 2), -3, 3)
+
+    state = tf.while_loop(lambda i, _: i < 6, body, (0, tf.zeros_like(steps[0])))[1]
+    return state + steps[0]
+
+
+def wrong_item_shape(steps):
+    items = tf.raw_ops.TensorListFromTensor(tensor=steps + 1, element_shape=[7, -1, -1])
+    return tf.raw_ops.TensorListLength(input_handle=items)
+
+
 def images():
     return whole(2, 9, 21, 19)
 
@@ -85,6 +103,10 @@ PROGRAMS = {
     "training of any size": (gradients(padded), [images(), filters()], True),
     "relu and pooling": (gradients(lambda x: pooled(tf.nn.relu(x))), [images()], False),
     "pooling a NaN": (gradients(pooled), [spoiled(images(), np.nan)], False),
+    "recurrent": (gradients(recurrent), [whole(5, 4, 8), whole(8, 8)], False),
+    "recurrent with unaligned steps": (gradients(recurrent), [whole(5, 3, 7), whole(7, 7)], False),
+    "reading past the end": (recurrent, [whole(2, 4, 8), whole(8, 8)], False),
+    "wrong item shape": (wrong_item_shape, [whole(2, 4, 4, 8)], True),
 }
 
 
