@@ -19,9 +19,10 @@ bool IsOwnedByTensorFlow(const Tensor& tensor) {
 }  // namespace
 
 struct FilterCache::Entry {
-  Entry(const Tensor& filter, Index layout, Index floats)
+  Entry(OpKernelContext* context, const Tensor& filter, Index layout, Index floats)
       : filter(filter), layout(layout), bytes(floats * sizeof(float)) {
-    if (kept_bytes.fetch_add(bytes) + bytes <= kMostBytes) prepared = Tensor(tensorflow::DT_FLOAT, {floats});
+    const bool has_room = kept_bytes.fetch_add(bytes) + bytes <= kMostBytes;
+    is_kept = has_room && Temporary(context, tensorflow::DT_FLOAT, {floats}, &prepared);
   }
   ~Entry() { kept_bytes -= bytes; }
 
@@ -29,7 +30,8 @@ struct FilterCache::Entry {
 
   const Tensor filter;
   const Index layout, bytes;
-  Tensor prepared;  // Without data if there was no room.
+  Tensor prepared;
+  bool is_kept;
 };
 
 FilterCache::Weights FilterCache::Weights::Of(const Tensor& filter) {
@@ -56,8 +58,8 @@ const float* FilterCache::Lookup::Find(Index layout, Index floats, const std::fu
     if (!same_weights || !same_layout || !IsOwnedByTensorFlow(filter_)) return nullptr;
   }
   // Outside the lock, so that other calls of this node go on meanwhile.
-  const auto entry = std::make_shared<const Entry>(filter_, layout, floats);
-  if (!entry->Floats() || !prepare(entry->Floats())) return nullptr;
+  const auto entry = std::make_shared<const Entry>(context_, filter_, layout, floats);
+  if (!entry->is_kept || !prepare(entry->Floats())) return nullptr;
   entry_ = entry;
   const std::lock_guard<std::mutex> lock(cache_.mutex_);
   if (weights == cache_.last_weights_) cache_.entry_ = entry;

@@ -28,12 +28,14 @@ class FilterCache {
   // The cache as one call sees it. What `Find` returns lives as long as this object does.
   class Lookup final : public FilterStore {
    public:
-    Lookup(FilterCache& cache, const Tensor& filter) : cache_(cache), filter_(filter) {}
+    Lookup(FilterCache& cache, OpKernelContext* context, const Tensor& filter)
+        : cache_(cache), context_(context), filter_(filter) {}
 
     const float* Find(Index layout, Index floats, const std::function<bool(float*)>& prepare) override;
 
    private:
     FilterCache& cache_;
+    OpKernelContext* const context_;
     const Tensor& filter_;
     std::shared_ptr<const Entry> entry_;
   };

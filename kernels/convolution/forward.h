@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convolution/window.h"
+#include "convolution/wins.h"
 #include "gemm/epilogue_steps.h"
 
 namespace tfbuild::convolution {
@@ -14,7 +15,7 @@ inline bool RunForward(OpKernelContext* context, const Window& window, const Epi
   KernelWorkers workers(context);
   const TensorShape output_shape = OutputShape(*shape);
   const std::optional<Epilogue> epilogue = steps.Bind(context, output_shape, workers);
-  if (!epilogue) return false;
+  if (!epilogue || !(ForwardWins(*shape, *epilogue) || TakesEveryShape())) return false;
   return ComputeOutput(context, output_shape, [&](float* output) {
     return Forward(*shape, FloatsOf(input), FloatsOf(filter), output, *epilogue, WinogradSetting(), store, workers);
   });

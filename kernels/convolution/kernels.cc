@@ -24,6 +24,7 @@ bool RunInputGradient(OpKernelContext* context, const Window& window) {
   const std::optional<TensorShape> input_shape = ShapeFrom(context->input(0));
   const std::optional<Shape> shape = input_shape ? window.Over(*input_shape, filter.shape()) : std::nullopt;
   if (!shape || gradient.shape() != convolution::OutputShape(*shape)) return false;
+  if (!InputGradientWins(*shape) && !convolution::TakesEveryShape()) return false;
   KernelWorkers workers(context);
   return ComputeOutput(context, *input_shape, [&](float* output) {
     return InputGradient(*shape, FloatsOf(gradient), FloatsOf(filter), output, WinogradSetting(), workers);
@@ -35,6 +36,7 @@ bool RunFilterGradient(OpKernelContext* context, const Window& window) {
   const std::optional<TensorShape> filter_shape = ShapeFrom(context->input(1));
   const std::optional<Shape> shape = filter_shape ? window.Over(input.shape(), *filter_shape) : std::nullopt;
   if (!shape || gradient.shape() != convolution::OutputShape(*shape)) return false;
+  if (!FilterGradientWins(*shape) && !convolution::TakesEveryShape()) return false;
   KernelWorkers workers(context);
   // oneDNN's layout pass merges the bias gradient in, as a second output.
   const bool has_bias = context->num_outputs() == 2;

@@ -40,11 +40,13 @@ void FuseConvolution(GraphEditor& graph, Node* node) {
   const std::optional<EpilogueSteps> fused_already = EpilogueSteps::OfNode(node->def());
   if (!window || !fused_already) return;
   const Value input = graph.Input(node, 0), filter = graph.Input(node, 1);
-  // Groups of channels are for stock, whose layout pass may then pick a better kernel than a replay would.
+  // Groups of channels and single channels are for stock, whose layout pass may pick a better kernel than a replay.
   const auto input_shape = graph.Shape(input), filter_shape = graph.Shape(filter);
   if (input_shape.dims() != 4 || filter_shape.dims() != 4 || input_shape.dim_size(3) != filter_shape.dim_size(2)) {
     return;
   }
+
+  if (filter_shape.dim_size(3) == 1) return;
 
   Replacement replacement = {kOp, {node}, {}, {{node, 0}}, {}};
   for (int index = 0; index < node->num_inputs(); ++index) replacement.inputs.push_back(graph.Input(node, index));
@@ -82,7 +84,7 @@ class FusedConvolution : public FusedKernel {
 
  private:
   bool Fast(OpKernelContext* context) override {
-    FilterCache::Lookup lookup(cache_, context->input(1));
+    FilterCache::Lookup lookup(cache_, context, context->input(1));
     return RunForward(context, window_, steps_, keeps_filter_ ? &lookup : nullptr);
   }
 

@@ -127,6 +127,10 @@ bool Run(OpKernelContext* context, const Equation& equation, Broadcasting broadc
   // With a single column, the plan takes the rows for its columns, and those are not the epilogue's channels.
   const TensorShape& shape = layout.ResultShape();
   if (!epilogue || (!epilogue->IsEmpty() && plan->columns.size != shape.dim_size(shape.dims() - 1))) return false;
+  // Stock has loops for a vector times a matrix and for very short sums, and without an epilogue they are as fast.
+  constexpr Index kFewTerms = 4;
+  if (epilogue->IsEmpty() && plan->batch.empty() && (plan->rows.size == 1 || plan->depth.size <= kFewTerms))
+    return false;
   return ComputeOutput(context, shape, [&](float* result) {
     return Contract(*plan, FloatsOf(left), FloatsOf(right), result, *epilogue, workers);
   });

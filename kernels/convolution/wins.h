@@ -1,0 +1,37 @@
+// The shapes at which these convolutions beat stock's. `benchmarks.random_shapes` shows whether the rules still hold.
+//
+// A register holds channels of the result, so a result with very few channels leaves most lanes idle.
+#pragma once
+
+#include "convolution/correlation.h"
+
+namespace tfbuild::convolution {
+
+constexpr Index kFewChannels = 3;
+
+inline bool IsStrided(const Shape& shape) { return shape.y.stride > 1 || shape.x.stride > 1; }
+
+inline double Products(const Shape& shape) {
+  return static_cast<double>(OutputPixels(shape)) * Taps(shape) * shape.in_channels * shape.out_channels;
+}
+
+inline bool ForwardWins(const Shape& shape, const Epilogue& epilogue) {
+  constexpr Index kFewPixels = 64, kFewTerms = 8;
+  if (shape.out_channels == 1) return false;
+  if (shape.out_channels <= kFewChannels && OutputPixels(shape) < kFewPixels) return false;
+  // Stock hands this to its own matrix product, and there is no pass over memory to save.
+  const bool is_thin_product = Taps(shape) == 1 && !IsStrided(shape) && shape.in_channels <= kFewTerms;
+  return !is_thin_product || !epilogue.IsEmpty();
+}
+
+// With strides it is one convolution for each phase, whose set-up a small layer does not repay.
+inline bool InputGradientWins(const Shape& shape) {
+  constexpr double kSmallLayer = 1e6;
+  const bool is_narrow = shape.in_channels <= kFewChannels, is_small = Products(shape) < kSmallLayer;
+  if (shape.in_channels == 1 || (is_narrow && is_small)) return false;
+  return !IsStrided(shape) || !(is_narrow || is_small);
+}
+
+inline bool FilterGradientWins(const Shape& shape) { return Taps(shape) * shape.in_channels > 1; }
+
+}  // namespace tfbuild::convolution

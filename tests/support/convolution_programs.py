@@ -1,0 +1,219 @@
+"""Runs convolutions and matrix products beside TensorFlow, and prints what each program found."""
+
+import json
+import sys
+import tempfile
+
+import numpy as np
+import tensorflow as tf
+import tfbuild_kernels
+from tensorflow.python.eager import execute
+from tensorflow.python.eager.context import context
+
+random = np.random.default_rng(0)
+FILTER = (3, 3, 32, 32)
+EPSILON = np.finfo(np.float32).eps
+
+
+def normal(*shape):
+    return random.standard_normal(shape, np.float32)
+
+
+IMAGE = normal(2, 24, 24, 32)
+
+
+def convolve(image, weights, padding="SAME"):
+    return tf.nn.conv2d(image, weights, 1, padding)
+
+
+def in_float64(weights, image=IMAGE):
+    return convolve(np.float64(image), np.float64(weights)).numpy()
+
+
+def epsilons(actual, exact):
+    return float(np.abs(actual - exact).max() / np.abs(exact).max() / EPSILON)
+
+
+def reuses_after_warming(run):
+    run(), run()
+    tfbuild_kernels.calls("Conv2D/reused filter")
+    run()
+    return tfbuild_kernels.calls("Conv2D/reused filter") == 1
+
+
+def restore(variable):
+    with tempfile.TemporaryDirectory() as folder:
+        path = tf.train.Checkpoint(weights=tf.Variable(with_one_change(variable))).write(f"{folder}/saved")
+        tf.train.Checkpoint(weights=variable).read(path)
+
+
+def with_one_change(variable):
+    """One weight changes, so that a sample of the values does not notice."""
+    values = variable.numpy().copy()
+    values[1, 0, 5, 7] += 50
+    return values
+
+
+def changed_variables():
+    step = np.zeros(FILTER, np.float32)
+    step[1, 0, 5, 7] = 50
+    changes = {
+        "assign": lambda v: v.assign(with_one_change(v)),
+        "assign_add": lambda v: v.assign_add(step),
+        "slice": lambda v: v[1, 0, 5, 7].assign(50),
+        "scatter": lambda v: v.scatter_nd_update([[1, 0, 5, 7]], [50.0]),
+        "scatter twice": lambda v: [v.scatter_nd_add([[1, 0, 5, 7]], [50.0]) for _ in range(2)],
+        "optimizer op": lambda v: tf.raw_ops.ResourceApplyGradientDescent(
+            var=v.handle, alpha=1.0, delta=step
+        ),
+        "in a function": lambda v: tf.function(lambda: v.assign_sub(step), autograph=False)(),
+        "under XLA": lambda v: tf.function(lambda: v.assign_sub(step), autograph=False, jit_compile=True)(),
+        "checkpoint": restore,
+    }
+    found = {}
+    for name, change in changes.items():
+        variable = tf.Variable(normal(*FILTER))
+        function = tf.function(lambda image, variable=variable: convolve(image, variable), autograph=False)
+        was_reused = reuses_after_warming(lambda function=function: function(IMAGE))
+        errors = []
+        for _ in range(2):  # A sparse update changes how later ones are done.
+            change(variable)
+            errors += [epsilons(function(IMAGE), in_float64(variable.numpy())) for _ in range(3)]
+        found[name] = {"reused": was_reused, "epsilons": max(errors)}
+    return found
+
+
+def memory_changed_in_place():
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        image, fed = v1.placeholder(tf.float32, IMAGE.shape), v1.placeholder(tf.float32, FILTER)
+        reference_variable = v1.Variable(normal(*FILTER), use_resource=False)
+        of_variable, of_fed = convolve(image, reference_variable), convolve(image, fed)
+        update = v1.scatter_nd_add(reference_variable, [[1, 0, 5, 7]], [50.0])
+        session.run(reference_variable.initializer)
+        # An aligned array is fed without a copy.
+        block = normal(np.prod(FILTER) + 16)
+        array = block[-block.ctypes.data % 64 // 4 :][: np.prod(FILTER)].reshape(FILTER)
+        feeds = {image: IMAGE, fed: array}
+        for _ in range(3):
+            session.run([of_variable, of_fed], feeds)
+        array[1, 0, 5, 7] += 50
+        updated = session.run(update)
+        results = session.run([of_variable, of_fed], feeds)
+    return {
+        "reference variable": epsilons(results[0], in_float64(updated)),
+        "fed array": epsilons(results[1], in_float64(array)),
+    }
+
+
+def kept_filters_change_no_bit():
+    variable = tf.Variable(normal(3, 3, 256, 256))
+    function = tf.function(lambda image: convolve(image, variable), autograph=False)
+    images = [normal(1, side, side, 256) for side in (1, 3, 5, 14)]
+    return all(len({function(image).numpy().tobytes() for _ in range(4)}) == 1 for image in images)
+
+
+def fusions():
+    """For each graph, whether it ran as one fused op, and gave the bits of its ops run one by one."""
+    weights, vector, other = tf.Variable(normal(*FILTER)), normal(32), normal(*IMAGE.shape)
+    spoiled = IMAGE.copy()
+    spoiled[0, 7, 9, 3] = np.inf
+    graphs = {
+        "normalisation": lambda x: tf.nn.relu(
+            vector * convolve(x, weights) + vector[::-1].reshape(1, 1, 1, 32)
+        ),
+        "residual": lambda x: tf.nn.relu6(other + tf.nn.bias_add(convolve(x, weights), vector) * vector),
+        "bias": lambda x: tf.nn.leaky_relu(tf.nn.bias_add(convolve(x, weights), vector), 0.1),
+        "padding": lambda x: convolve(tf.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), weights, "VALID") * vector,
+    }
+    found = {}
+    for name, graph in graphs.items():
+        tfbuild_kernels.calls("_TfbuildConv2D/float32")
+        function = tf.function(graph, autograph=False)
+        fused = function(IMAGE).numpy()
+        found[name] = {
+            "fused": tfbuild_kernels.calls("_TfbuildConv2D/float32") == 1,
+            "same": bool((fused == graph(tf.constant(IMAGE)).numpy()).all()),
+        }
+    reach = ~np.isfinite(tf.function(lambda x: convolve(x, weights) * vector, autograph=False)(spoiled))
+    found["pixels that an infinity reaches"] = int(reach.any(axis=-1).sum())
+    return found
+
+
+def internal_ops():
+    """The error of the ops that Grappler and oneDNN make, or null where the fast kernel did not take one."""
+    weights, bias, positive = normal(*FILTER), normal(32), np.abs(normal(32)) + 1
+    exact = in_float64(weights)
+    window = ("T", 1, "strides", [1, 1, 1, 1], "padding", "SAME")
+    rows, matrix = IMAGE.reshape(-1, 32), weights[0, 0]
+
+    def fused(ops, *arguments):
+        types = [1] * len(arguments)
+        attributes = (
+            "TArgs",
+            types,
+            "num_args",
+            len(types),
+            "num_host_args",
+            0,
+            "fused_ops",
+            ops,
+            "epsilon",
+            0.01,
+        )
+        return "_FusedConv2D", "Conv2D", [IMAGE, weights, *arguments], window + attributes
+
+    calls = {
+        "bias and relu": (*fused(["BiasAdd", "Relu"], bias), np.maximum(exact + bias, 0)),
+        "batch norm": (
+            *fused(["FusedBatchNorm"], positive, bias, bias[::-1], positive),
+            (exact - bias[::-1]) * positive / np.sqrt(positive + 0.01) + bias,
+        ),
+        "dense": (
+            "_FusedMatMul",
+            "MatMul",
+            [rows, matrix, bias],
+            ("T", 1, "num_args", 1, "fused_ops", ["BiasAdd", "Relu6"]),
+            np.clip(np.float64(rows) @ matrix + bias, 0, 6),
+        ),
+    }
+    found = {}
+    for name, (op, kernel, inputs, attributes, expected) in calls.items():
+        tfbuild_kernels.calls(f"{kernel}/float32")
+        (result,) = execute.execute(op.encode(), 1, [tf.constant(x) for x in inputs], attributes, context())
+        found[name] = epsilons(result, expected) if tfbuild_kernels.calls(f"{kernel}/float32") else None
+    return found
+
+
+def gradients_in_a_graph():
+    """With oneDNN on, its layout pass renames these ops, and merges the bias gradient into the filter's."""
+    inputs = [IMAGE, normal(*FILTER), normal(32), normal(*IMAGE.shape)]
+
+    def gradients(image, weights, bias, upstream):
+        with tf.GradientTape() as tape:
+            tape.watch([image, weights, bias])
+            output = tf.nn.bias_add(convolve(image, weights), bias)
+        return tape.gradient(output, [image, weights, bias], upstream)
+
+    exact = gradients(*(tf.constant(x, tf.float64) for x in inputs))
+    kernels = ["Conv2DBackpropInput/float32", "Conv2DBackpropFilter/float32"]
+    for kernel in kernels:
+        tfbuild_kernels.calls(kernel)
+    actual = tf.function(gradients, autograph=False)(*inputs)
+    return {
+        "calls": [tfbuild_kernels.calls(kernel) for kernel in kernels],
+        "epsilons": max(epsilons(a.numpy(), e.numpy()) for a, e in zip(actual, exact, strict=True)),
+    }
+
+
+def error_of_one_layer():
+    weights = normal(*FILTER)
+    return epsilons(convolve(IMAGE, weights), in_float64(weights))
+
+
+def error_of_a_long_dot_product():
+    left, right = normal(1, 10**7), normal(10**7, 1)
+    return abs(float(tf.matmul(left, right)[0, 0]) - (np.float64(left) @ np.float64(right)).item())
+
+
+print(json.dumps({name: globals()[name]() for name in sys.argv[1:]}))
