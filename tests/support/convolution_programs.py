@@ -72,7 +72,7 @@ def changed_variables():
     }
     found = {}
     for name, change in changes.items():
-        variable = tf.Variable(normal(*FILTER))
+        variable = tf.Variable(tf.negative(normal(*FILTER)))  # In memory that TensorFlow owns.
         function = tf.function(lambda image, variable=variable: convolve(image, variable), autograph=False)
         was_reused = reuses_after_warming(lambda function=function: function(IMAGE))
         errors = []
@@ -83,6 +83,21 @@ def changed_variables():
     return found
 
 
+def aligned_filter():
+    """TensorFlow takes an aligned array without a copy."""
+    block = normal(np.prod(FILTER) + 16)
+    return block[-block.ctypes.data % 64 // 4 :][: np.prod(FILTER)].reshape(FILTER)
+
+
+def variable_that_shares_an_array():
+    array = aligned_filter()
+    variable = tf.Variable(array)
+    function = tf.function(lambda image: convolve(image, variable), autograph=False)
+    reuses_after_warming(lambda: function(IMAGE))
+    array[1, 0, 5, 7] += 50
+    return epsilons(function(IMAGE), in_float64(variable.numpy()))
+
+
 def memory_changed_in_place():
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:
@@ -91,9 +106,7 @@ def memory_changed_in_place():
         of_variable, of_fed = convolve(image, reference_variable), convolve(image, fed)
         update = v1.scatter_nd_add(reference_variable, [[1, 0, 5, 7]], [50.0])
         session.run(reference_variable.initializer)
-        # An aligned array is fed without a copy.
-        block = normal(np.prod(FILTER) + 16)
-        array = block[-block.ctypes.data % 64 // 4 :][: np.prod(FILTER)].reshape(FILTER)
+        array = aligned_filter()
         feeds = {image: IMAGE, fed: array}
         for _ in range(3):
             session.run([of_variable, of_fed], feeds)
@@ -103,11 +116,12 @@ def memory_changed_in_place():
     return {
         "reference variable": epsilons(results[0], in_float64(updated)),
         "fed array": epsilons(results[1], in_float64(array)),
+        "shared array": variable_that_shares_an_array(),
     }
 
 
 def kept_filters_change_no_bit():
-    variable = tf.Variable(normal(3, 3, 256, 256))
+    variable = tf.Variable(tf.negative(normal(3, 3, 256, 256)))
     function = tf.function(lambda image: convolve(image, variable), autograph=False)
     images = [normal(1, side, side, 256) for side in (1, 3, 5, 14)]
     return all(len({function(image).numpy().tobytes() for _ in range(4)}) == 1 for image in images)
