@@ -82,6 +82,9 @@ class Case:
         }
         attributes = {**self._implied_attributes(), **self.attributes}
         flat_attributes = tuple(item for pair in attributes.items() for item in pair)
+        # In a graph, an attribute that is left at its default must be named all the same.
+        defaults = {attr.name: None for attr in self.definition.attr if attr.name not in attributes}
+        settings = {**defaults, **self.attributes}
         count = sum(_length(argument, attributes) for argument in self.definition.output_arg)
 
         def call(*tensors: Any) -> list[Any]:
@@ -96,7 +99,7 @@ class Case:
                 )
             else:
                 named = {argument.name: given for argument, given in zip(self.definition.input_arg, inputs)}
-                outputs = op_def_library.apply_op(self.spec["op"], name="case", **named, **self.attributes)
+                outputs = op_def_library.apply_op(self.spec["op"], name="case", **named, **settings)
             results = tf.nest.flatten(outputs) if count else []
             if self.outputs is not None:
                 results = [results[index] for index in self.outputs]
