@@ -15,6 +15,10 @@ Index FilterStride(const Shape& shape) {
   return gemm::ScratchStride(gemm::PackedFloats(shape.in_channels, shape.out_channels));
 }
 
+double Cycles(const Shape& shape, const Method& method) {
+  return gemm::CyclesOfProduct(Tiles(shape, method) * method.Points(), shape.out_channels, shape.in_channels);
+}
+
 // The three stages of a convolution, for a group of tiles whose points are held in `memory`.
 class Stages {
  public:
@@ -82,7 +86,7 @@ bool CorrelateApart(const Correlation& job, const Method& method, const float* f
                     Workers& workers) {
   const Index tiles = Tiles(job.shape, method);
   gemm::Team team(workers, threads, kTileScratchFloats + Stages::Floats(job.shape, method, group));
-  const gemm::TaperedParts parts(DivideUp(tiles, group), threads);
+  const gemm::TaperedParts parts(DivideUp(tiles, group), Cycles(job.shape, method), threads);
   return team.Run(parts.Count(), [&](Index part, float* scratch) {
     const Stages stages(job, method, filter, group, scratch + kTileScratchFloats);
     const Index end = parts[part].first + parts[part].count;
@@ -131,8 +135,9 @@ bool CorrelateTogether(const Correlation& job, const Method& method, const float
 // large groups.
 Index TilesPerGroup(const Shape& shape, const Method& method) {
   constexpr Index kCacheFloats = 64 << 10, kLargeFilterFloats = 1 << 20;
-  const Index fewest = (PreparedFloats(shape, method) > kLargeFilterFloats ? 12 : 4) * gemm::kTileRows;
+  const Index fewest = (PreparedFloats(shape, method) > kLargeFilterFloats ? 8 : 4) * gemm::kTileRows;
   const Index fitting = kCacheFloats / (method.Points() * (shape.in_channels + shape.out_channels));
+
   return std::clamp(fitting, fewest, 16 * gemm::kTileRows) / gemm::kTileRows * gemm::kTileRows;
 }
 
@@ -174,8 +179,7 @@ bool PrepareFilter(const Shape& shape, const Method& method, const Filter& filte
 
 bool Correlate(const Correlation& job, const Method& method, const float* prepared, Workers& workers) {
   const Index tiles = Tiles(job.shape, method), group = TilesPerGroup(job.shape, method);
-  const int threads = gemm::ThreadsWorthWaking(
-      workers, gemm::CyclesOfProduct(tiles * method.Points(), job.shape.out_channels, job.shape.in_channels));
+  const int threads = gemm::ThreadsWorthWaking(workers, Cycles(job.shape, method));
   if (threads > 1 && tiles < 2 * threads * group) return CorrelateTogether(job, method, prepared, threads, workers);
   // As many groups for each thread.
   const Index groups = simd::RoundUp(DivideUp(tiles, group), threads);

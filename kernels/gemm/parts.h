@@ -23,14 +23,15 @@ inline int ThreadsWorthWaking(const Workers& workers, double cycles) {
 // A few parts for each thread even out threads that start late or run slowly.
 constexpr Index PartsFor(int threads) { return threads == 1 ? 1 : 4 * threads; }
 
-// Runs of neighbouring blocks. The first are long, so that a thread knows what to fetch next. The last are single
-// blocks, so that the threads finish together.
+// Runs of neighbouring blocks. Within a run, a thread knows what to fetch next. But helpers join only between runs,
+// so none is long, and the last are single blocks, so that the threads finish together.
 class TaperedParts {
  public:
-  TaperedParts(Index blocks, int threads) {
-    const Index shares = threads == 1 ? 1 : 2 * threads;
+  TaperedParts(Index blocks, double cycles, int threads) {
+    constexpr double kLongestCycles = 1e6;
+    const Index longest = static_cast<Index>(kLongestCycles / cycles * blocks) + 1;
     for (Index first = 0; first < blocks; first += parts_.back().count) {
-      parts_.push_back({first, simd::DivideUp(blocks - first, shares)});
+      parts_.push_back({first, threads == 1 ? blocks : std::min(longest, simd::DivideUp(blocks - first, 2 * threads))});
     }
   }
 

@@ -50,11 +50,15 @@ struct RightOperand {
   const float* packed = nullptr;  // All of it, as `PackAll` leaves it. Then `matrix` is not read.
 };
 
+// What happens if a sum is a NaN or an infinity.
+enum class NonFinite { kFail, kKeep };
+
 struct Product {
   const LeftOperand& left;
   RightOperand right;
   Destination result;
   Epilogue epilogue;
+  NonFinite non_finite = NonFinite::kFail;
 };
 
 // How products of one size are split.
@@ -65,7 +69,7 @@ class Blocking {
   Index Blocks() const { return row_blocks_ * column_blocks_; }
   Index ScratchFloats() const { return LeftFloats() + RightFloats() + SumFloats(); }
 
-  // Computes blocks of the result from the given terms. False if a sum is not finite.
+  // Computes blocks of the result from the given terms. False if a sum fails.
   bool Multiply(const Product& product, Range blocks, Range terms, float* scratch) const;
 
  private:
@@ -85,7 +89,7 @@ class Blocking {
 // Packs into PackedFloats(depth, columns) values.
 bool PackAll(Matrix right, Index depth, Index columns, float* packed, Workers& workers);
 
-// False if there is too little memory or a sum is not finite. The result is then of no use.
+// False if there is too little memory or a sum fails. The result is then of no use.
 bool Multiply(const Product& product, Size size, Workers& workers);
 
 }  // namespace tfbuild::gemm

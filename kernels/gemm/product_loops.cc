@@ -16,11 +16,16 @@ constexpr Size kBlockIfPacked = {96, 512, kDepthBlock};
 constexpr Size kBlockIfUnpacked = {192, 192, kDepthBlock};
 constexpr Index kFewestRows = 8 * kTileRows;
 constexpr Index kFewTerms = 96;
+constexpr Index kTermsPerStore = 8;  // Writing a result takes about as long as this many terms.
 // Long runs of a few of the right operand's rows, which the CPU's own prefetcher can follow.
 constexpr Size kBlockInPlace = {kMostRowsInPlace, 1024, 32};
 
 bool IsReadInPlace(const RightOperand& right, Size size) {
-  return !right.packed && right.matrix.column_stride == 1 && size.rows <= kMostRowsInPlace;
+  if (right.packed || right.matrix.column_stride != 1) return false;
+  // A small operand is in the L2 cache already, and a few more rows still do not repay its copy.
+  constexpr Index kSmallWidth = 256, kSmallFloats = 64 << 10;
+  const Index width = right.matrix.row_stride;
+  return size.rows <= (width <= kSmallWidth && width * size.depth <= kSmallFloats ? kFewestRows : kMostRowsInPlace);
 }
 
 // Rows that lie a multiple of 2 KiB apart compete for so few cache sets that a block of them does not stay.
@@ -49,7 +54,7 @@ bool FinishBlock(const Product& product, Sums sums, Range rows, Range columns) {
                 position + columns.first, check);
     }
   });
-  return check.Passed();
+  return product.non_finite == NonFinite::kKeep || check.Passed();
 }
 
 // Each group of terms gives a whole result of its own, and those are added in order.
@@ -64,7 +69,7 @@ bool MultiplyInGroups(const Product& product, Size size, Index groups, int threa
   const auto multiply = [&](Index part, float* scratch) {
     const Index group = part / blocking.Blocks();
     const Destination result = Destination::Rows(partial + group * group_floats, size.rows, stride);
-    return blocking.Multiply({product.left, product.right, result, {}}, {part % blocking.Blocks(), 1},
+    return blocking.Multiply({product.left, product.right, result, {}, NonFinite::kKeep}, {part % blocking.Blocks(), 1},
                              Piece(group, group_depth, size.depth), scratch);
   };
   const Index row_block = DivideUp(size.rows, PartsFor(threads));
@@ -94,7 +99,8 @@ Matrix LeftMatrix::Block(Range rows, Range terms, float* scratch) const {
 
 Blocking::Blocking(Size size, bool left_is_transposed, const RightOperand& right, Index wanted_blocks) : size_(size) {
   Size most = right.packed ? kBlockIfPacked : kBlockIfUnpacked;
-  if (IsReadInPlace(right, size) && size.columns >= kBlockIfUnpacked.columns) most = kBlockInPlace;
+  if (IsReadInPlace(right, size) && size.rows <= kMostRowsInPlace && size.columns >= kBlockIfUnpacked.columns)
+    most = kBlockInPlace;
   block_ = {EvenBlock(size.rows, most.rows, kTileRows), EvenBlock(size.columns, most.columns, kPanelWidth),
             EvenBlock(size.depth, std::min(most.depth, left_is_transposed ? kTransposedDepthBlock : kDepthBlock), 4)};
   for (;;) {
@@ -151,8 +157,9 @@ bool Blocking::MultiplyOne(const Product& product, Index block, bool is_last, Ra
   const bool fills_registers = columns.count % kLanes == 0;
   Sums sums = {right_scratch + RightFloats(), ScratchStride(block_.columns)};
   const bool revisits_sums = terms.count > block_.depth;
-  if (fills_registers && product.result.IsEvenlySpaced() &&
-      !(revisits_sums && CrowdsCache(product.result.pixel_stride, rows.count))) {
+  const bool sums_in_place = fills_registers && product.result.IsEvenlySpaced() &&
+                             !(revisits_sums && CrowdsCache(product.result.pixel_stride, rows.count));
+  if (sums_in_place) {
     sums = {product.result.data + rows.first * product.result.pixel_stride + columns.first,
             product.result.pixel_stride};
   }
@@ -190,6 +197,7 @@ bool Blocking::MultiplyOne(const Product& product, Index block, bool is_last, Ra
     MultiplyBlock(left, right, sums, {rows.count, columns.count, depth},
                   term == terms.first ? Write::kReplace : Write::kAdd, upcoming, prefetcher);
   }
+  if (sums_in_place && product.epilogue.IsEmpty() && product.non_finite == NonFinite::kKeep) return true;
   return FinishBlock(product, sums, rows, columns);
 }
 
@@ -208,7 +216,8 @@ bool PackAll(Matrix right, Index depth, Index columns, float* packed, Workers& w
 
 bool Multiply(const Product& product, Size size, Workers& workers) {
   // With few rows, reading the right operand takes longer than the arithmetic.
-  const int threads = ThreadsWorthWaking(workers, CyclesOfProduct(size.rows + kTileRows, size.columns, size.depth));
+  const double cycles = CyclesOfProduct(size.rows + kTileRows, size.columns, size.depth + kTermsPerStore);
+  const int threads = ThreadsWorthWaking(workers, cycles);
   if (const Index groups = TermGroups(size); groups > 1) {
     return MultiplyInGroups(product, size, groups, threads, workers);
   }
@@ -219,10 +228,10 @@ bool Multiply(const Product& product, Size size, Workers& workers) {
     right.packed = packed;
   }
   const Blocking blocking(size, product.left.IsTransposed(), right, PartsFor(threads));
-  const TaperedParts parts(blocking.Blocks(), threads);
+  const TaperedParts parts(blocking.Blocks(), cycles, threads);
   return Team(workers, threads, blocking.ScratchFloats()).Run(parts.Count(), [&](Index part, float* scratch) {
-    return blocking.Multiply({product.left, right, product.result, product.epilogue}, parts[part], {0, size.depth},
-                             scratch);
+    return blocking.Multiply({product.left, right, product.result, product.epilogue, product.non_finite}, parts[part],
+                             {0, size.depth}, scratch);
   });
 }
 

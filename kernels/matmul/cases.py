@@ -59,14 +59,14 @@ def _batch_matmul(inputs: Inputs) -> Cases:
             ((2, 3), (3,)),
             ((0,), ()),
         ]
-        sizes = [(5, 7, 9), (1, 6, 8), (8, 1, 6), (8, 6, 1), (20, 33, 40)]
+        sizes = [(5, 7, 9), (1, 60, 40), (700, 1, 6), (40, 60, 1), (20, 33, 40)]
         cases = [product(*batch, size, a, b) for batch in batches for size in sizes for a, b in _TRANSPOSES]
-        cases += [inputs.case(x, inputs.values((2, 20, 9))) for x in inputs.spoiled((2, 11, 20))]
+        cases += [inputs.case(x, inputs.values((2, 40, 19))) for x in inputs.spoiled((2, 21, 40))]
         misfits = [((2, 3, 4), (3, 4, 6)), ((2, 3, 1), (2, 5, 6)), ((4,), (2, 4, 6))]
         return cases + [inputs.case(inputs.values(left), inputs.values(right)) for left, right in misfits]
 
     timed = [
-        product((4,), (4,), (16, 16, 16)),
+        product((16,), (16,), (32, 32, 32)),
         product((16,), (), (64, 128, 256)),
         product((8, 4), (8, 4), (64, 32, 64), b=True),
     ]
@@ -100,8 +100,10 @@ def _einsum(inputs: Inputs) -> Cases:
             "ab,ab->",
         ]
         equations = [*attention, *rare, *(random_equation() for _ in range(60))]
-        cases = [einsum(equation, dict(zip("abcdefyz", (4, 9, 17, 5, 6, 7, 2, 3)))) for equation in equations]
-        cases += [einsum(equation, dict(zip("abcdef", (1, 9, 1, 5, 6, 1)))) for equation in attention]
+        cases = [
+            einsum(equation, dict(zip("abcdefyz", (8, 19, 17, 15, 12, 7, 2, 3)))) for equation in equations
+        ]
+        cases += [einsum(equation, dict(zip("abcdef", (1, 39, 1, 8, 16, 1)))) for equation in attention]
         misfits = [
             ("ab,bc->ac", (3, 1)),
             ("ab,bc->ad", (3, 5)),

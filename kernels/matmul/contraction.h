@@ -26,7 +26,7 @@ struct Plan {
 // No size is zero, and the result is dense. Nothing where the layout is not covered, or stock would be as fast.
 std::optional<Plan> MakePlan(std::vector<Dimension> dimensions);
 
-// False if memory is short or a result is not finite. An epilogue needs a plan without a batch.
+// False if memory is short, or an epilogue meets a sum that is not finite. An epilogue needs a plan without a batch.
 bool Contract(const Plan& plan, const float* left, const float* right, float* result, const Epilogue& epilogue,
               Workers& workers);
 

@@ -85,12 +85,17 @@ bool Contract(const Plan& plan, const float* left, const float* right, float* re
               Workers& workers) {
   if (plan.swaps_operands) std::swap(left, right);
   const gemm::Size size = {plan.rows.size, plan.columns.size, plan.depth.size};
+  // Stock's fused activations differ among themselves in what they make of a NaN.
+  const auto non_finite = epilogue.IsEmpty() ? gemm::NonFinite::kKeep : gemm::NonFinite::kFail;
   const auto with_product = [&](Index number, const auto& multiply) {
     const Dimension at = Offsets(plan.batch, number);
     const gemm::LeftMatrix rows({left + at.left, plan.rows.left, plan.depth.left});
     const gemm::Matrix columns = {right + at.right, plan.depth.right, plan.columns.right};
-    return multiply(
-        {rows, {columns}, gemm::Destination::Rows(result + at.result, size.rows, plan.rows.result), epilogue});
+    return multiply({rows,
+                     {columns},
+                     gemm::Destination::Rows(result + at.result, size.rows, plan.rows.result),
+                     epilogue,
+                     non_finite});
   };
   if (plan.batch.empty()) {
     return with_product(0, [&](const gemm::Product& product) { return gemm::Multiply(product, size, workers); });
@@ -98,11 +103,11 @@ bool Contract(const Plan& plan, const float* left, const float* right, float* re
 
   Index count = 1;
   for (const Dimension& dimension : plan.batch) count *= dimension.size;
-  const int threads = gemm::ThreadsWorthWaking(
-      workers, count * gemm::CyclesOfProduct(size.rows + gemm::kTileRows, size.columns, size.depth));
+  const double cycles = count * gemm::CyclesOfProduct(size.rows + gemm::kTileRows, size.columns, size.depth);
+  const int threads = gemm::ThreadsWorthWaking(workers, cycles);
   const gemm::Blocking blocking(size, plan.depth.left != 1, {{right, plan.depth.right, plan.columns.right}},
                                 simd::DivideUp(gemm::PartsFor(threads), count));
-  const gemm::TaperedParts parts(count * blocking.Blocks(), threads);
+  const gemm::TaperedParts parts(count * blocking.Blocks(), cycles, threads);
   gemm::Team team(workers, threads, blocking.ScratchFloats());
   return team.Run(parts.Count(), [&](Index part, float* scratch) {
     for (Index block = parts[part].first; block < parts[part].first + parts[part].count; ++block) {

@@ -120,6 +120,9 @@ bool Run(OpKernelContext* context, const Equation& equation, Broadcasting broadc
   const Tensor &left = context->input(0), &right = context->input(1);
   Layout layout;
   if (!layout.Fit(equation, left.shape(), right.shape(), broadcasting)) return false;
+  // Setting up takes a microsecond, in which stock has done these.
+  constexpr Index kTiny = 2048;
+  if (left.dims() > 2 && left.NumElements() + right.NumElements() <= kTiny) return false;
   const std::optional<contraction::Plan> plan = contraction::MakePlan(layout.Dimensions());
   if (!plan) return false;
   KernelWorkers workers(context);
