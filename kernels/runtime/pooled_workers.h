@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <memory>
+#include <mutex>
 #include <new>
 #include <thread>
 
@@ -75,18 +77,20 @@ class PooledWorkers : public Workers {
         }
       }
       // Only now, so that the caller's next `Run` does not find this thread still counted as busy.
-      finished += taken;
+      if (taken > 0 && (finished += taken) == parts && worker > 0) {
+        const std::lock_guard<std::mutex> lock(mutex);
+        ended.notify_one();
+      }
     }
 
-    void Wait() const {
-      constexpr int kYieldsBeforeSleep = 2000;
-      for (Index waits = 0; finished < parts; ++waits) {
-        if (waits < kYieldsBeforeSleep) {
-          std::this_thread::yield();
-        } else {
-          std::this_thread::sleep_for(std::chrono::microseconds(50));
-        }
-      }
+    // The last parts mostly end soon, so it spins before it sleeps. It never yields: on a busy machine that gives the
+    // core away for a whole time slice, whereas a thread that is woken runs at once.
+    void Wait() {
+      const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(150);
+      while (finished < parts && std::chrono::steady_clock::now() < until) continue;
+      if (finished == parts) return;
+      std::unique_lock<std::mutex> lock(mutex);
+      ended.wait(lock, [this] { return finished == parts; });
     }
 
     const Index parts;
@@ -94,6 +98,8 @@ class PooledWorkers : public Workers {
     std::atomic<Index> next{0}, finished{0};
     std::atomic<int> arrived{0};  // Helpers that have started, and so count as busy.
     std::atomic<bool> lacked_memory{false};
+    std::mutex mutex;
+    std::condition_variable ended;
   };
 
   void Call(const std::shared_ptr<Job>& job, int worker) {
