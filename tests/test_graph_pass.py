@@ -25,6 +25,12 @@ def test_random_graphs_give_stocks_results(reports):
     assert report["fused"] > 100
 
 
+def test_random_reads_and_writes_of_variables_keep_their_order(reports):
+    report = reports["random_updates"]
+    assert (report["differences"], report["errors"]) == ([], 0)
+    assert report["updates"] > 20
+
+
 def test_bad_input_gives_stocks_errors(reports):
     report = reports["bad_inputs"]
     assert report["differences"] == []

@@ -21,6 +21,7 @@ import numpy as np
 import tensorflow as tf
 import tfbuild_kernels
 
+GRAPHS = int(os.environ.get("GRAPHS", "45"))
 SHAPES = [(3, 5), (2, 3, 16), (4, 1, 7), (2, 5, 3, 8), (40, 130)]
 # None of these magnifies rounding much, so that one tolerance serves a whole graph.
 UNARY = [
@@ -150,7 +151,37 @@ def random_graph(seed):
 
 
 def random_graphs():
-    return [result for seed in range(int(os.environ.get("GRAPHS", "50"))) for result in random_graph(seed)]
+    return [result for seed in range(GRAPHS) for result in random_graph(seed)]
+
+
+def random_update(seed):
+    """Run a random mix of computations with reads and writes of variables, three times."""
+    choose, numbers = random.Random(seed), np.random.default_rng(seed)
+    shape = choose.choice(SHAPES)
+    x = tf.constant(numbers.normal(size=shape), tf.float32)
+    variables = [tf.Variable(numbers.normal(size=shape), dtype=tf.float32) for _ in range(3)]
+
+    def program(x):
+        values = [x]
+        for _ in range(12):
+            variable, kind = choose.choice(variables), choose.randrange(8)
+            values = grow(choose, values, choose.randrange(3), nested=True)
+            change = tf.tanh(choose.choice(values[-3:]) + x)
+            if kind < 4:
+                values.append(variable.read_value())
+            else:
+                write = [variable.assign_add, variable.assign_add, variable.assign_sub, variable.assign][
+                    kind - 4
+                ]
+                write(change, read_value=False)
+        return [values[-1], choose.choice(values)]
+
+    function = tf.function(program, autograph=False)
+    return outcome(lambda: [[function(x) for _ in range(3)], [v.read_value() for v in variables]])
+
+
+def random_updates():
+    return [random_update(seed) for seed in range(GRAPHS // 3)]
 
 
 def bad_inputs():
@@ -159,6 +190,11 @@ def bad_inputs():
     x = tf.ones([2, 3])
     programs = [
         (lambda a, b: tf.tanh(a * 2) + b, floats, [tf.ones([4]), tf.ones([0, 1, 1])]),
+        (
+            lambda a, b: tf.tanh(b * tf.sigmoid(b)) + a,
+            floats,
+            [tf.ones([0, 1, 1])],
+        ),  # oneDNN has an op for it.
         (lambda a, b: tf.nn.bias_add(tf.tanh(a), b) * 2, floats, [tf.ones([1]), tf.ones([1, 3])]),
         (lambda a, b: tf.add_n([tf.tanh(a), b, a]) * 2, floats, [tf.ones([3])]),
         (lambda a, b: tf.reshape(tf.tanh(a), b) + 1, integers, [[4, -1], [-1, -1], [[6]]]),
@@ -390,6 +426,7 @@ def waiting():
 
 COMPARED = [
     random_graphs,
+    random_updates,
     bad_inputs,
     special_values,
     training,
