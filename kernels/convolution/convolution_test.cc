@@ -108,6 +108,19 @@ void ExpectWithin(double epsilons, const Results<Values>& actual, const Results<
   EXPECT(IsWithin(epsilons, actual.filter_gradient, exact.filter_gradient));
 }
 
+// Each pair of taps and stride, with sides from one to several tiles.
+void TestEveryAlgorithm(int threads) {
+  for (Index taps = 2; taps <= 7; ++taps) {
+    for (Index side = 2; side <= 14; ++side) {
+      const Index stride = taps == 3 ? side % 2 + 1 : 1;
+      const Axis across = {side * stride, side, taps, stride, 1, taps / 2};
+      const Axis down = taps <= 3 ? across : Axis{3, 3, 1, 1, 1, 0};
+      const Problem problem({2, 9, 9, down, across});
+      ExpectWithin(kPromisedEpsilons, Compute(problem, Winograd::kWherePossible, threads), Reference(problem));
+    }
+  }
+}
+
 void TestRandomShapes(int threads) {
   for (int trial = 0; trial < 60; ++trial) {
     const bool is_plain = trial % 2 == 0;
@@ -193,6 +206,7 @@ void TestEpilogueRoundsEachStep(int threads) {
 int main(int argc, char** argv) {
   using namespace tfbuild::convolution;
   const int threads = tfbuild::TestThreads(argc, argv);
+  TestEveryAlgorithm(threads);
   TestRandomShapes(threads);
   TestThreadsChangeNoBit(threads);
   TestWholeNumbersStayExact(threads);

@@ -45,12 +45,14 @@ double WinogradCycles(const Shape& shape, const Method& method) {
   return method.Points() * (products + transforms + filter);
 }
 
-bool IsContiguous(const Axis& axis) { return axis.stride == 1 && (axis.dilation == 1 || axis.taps == 1); }
+bool Suits(const Algorithm& algorithm, const Axis& axis) {
+  return algorithm.taps == axis.taps && algorithm.stride == axis.stride && (axis.dilation == 1 || axis.taps == 1);
+}
 
 enum class Result { kOutputs, kTaps };
 
-double ErrorGrowth(Algorithm algorithm, Result result) {
-  return winograd::ErrorGrowth(result == Result::kOutputs ? algorithm : Algorithm{algorithm.taps, algorithm.outputs});
+double ErrorGrowth(const Algorithm& algorithm, Result result) {
+  return result == Result::kOutputs ? algorithm.output_error_growth : algorithm.tap_error_growth;
 }
 
 // The rounding errors of a sum add up as a random walk does: along each run, and then over the runs.
@@ -60,7 +62,7 @@ double EstimatedError(double growth, Index depth, Index depth_block) {
 }
 
 // With the longest runs that are accurate enough, if any are.
-std::optional<Method> AccurateMethod(const Shape& shape, Algorithm y, Algorithm x, Result result) {
+std::optional<Method> AccurateMethod(const Shape& shape, const Algorithm& y, const Algorithm& x, Result result) {
   const double growth = ErrorGrowth(y, result) * ErrorGrowth(x, result);
   const Index depth = result == Result::kOutputs ? shape.in_channels : winograd::Tiles(shape, {y, x, 0});
   for (const Index most : kDepthBlocks) {
@@ -72,20 +74,20 @@ std::optional<Method> AccurateMethod(const Shape& shape, Algorithm y, Algorithm 
 }
 
 std::optional<Method> Cheapest(const Shape& shape, Result result, Winograd winograd) {
-  if (winograd == Winograd::kOff || Taps(shape) == 1 || !IsContiguous(shape.y) || !IsContiguous(shape.x)) return {};
+  if (winograd == Winograd::kOff || Taps(shape) == 1) return {};
   // Winograd's algorithm must promise a clear gain to be worth its larger error.
   constexpr double kWorthwhile = 0.85;
   double fewest =
       winograd == Winograd::kWherePossible ? std::numeric_limits<double>::max() : kWorthwhile * DirectCycles(shape);
   std::optional<Method> best;
-  for (Algorithm y = {1, shape.y.taps}; y.Points() <= winograd::kMostPoints; ++y.outputs) {
-    if (!winograd::Exists(y)) continue;
-    for (Algorithm x = {1, shape.x.taps}; x.Points() <= winograd::kMostPoints; ++x.outputs) {
-      const std::optional<Method> method = winograd::Exists(x) ? AccurateMethod(shape, y, x, result) : std::nullopt;
+  for (const Algorithm& y : winograd::Algorithms()) {
+    if (!Suits(y, shape.y)) continue;
+    for (const Algorithm& x : winograd::Algorithms()) {
+      const std::optional<Method> method = Suits(x, shape.x) ? AccurateMethod(shape, y, x, result) : std::nullopt;
       if (!method) continue;
       if (const double cycles = WinogradCycles(shape, *method); cycles < fewest) {
         fewest = cycles;
-        best = method;
+        best.emplace(*method);
       }
     }
   }

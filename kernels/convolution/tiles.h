@@ -26,7 +26,7 @@ struct PointMatrices {
 
 // Tiles are numbered by image, row and column.
 struct Tiling {
-  Index tile_height, tile_width;
+  Index tile_height, tile_width;  // From one tile to the next. Tiles of the input overlap.
   Index rows, columns;
 
   struct Corner {
@@ -36,6 +36,10 @@ struct Tiling {
   static Tiling OfOutput(const Shape& shape, const Method& method) {
     return {method.y.outputs, method.x.outputs, simd::DivideUp(shape.y.output, method.y.outputs),
             simd::DivideUp(shape.x.output, method.x.outputs)};
+  }
+
+  Tiling OverInput(const Shape& shape) const {
+    return {tile_height * shape.y.stride, tile_width * shape.x.stride, rows, columns};
   }
 
   Corner CornerOf(Index tile) const {

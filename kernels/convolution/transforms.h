@@ -8,26 +8,41 @@
 // transpose, and Spread is the transpose of interpolation. Taps and outputs can swap roles, so the same three steps
 // give the filter gradient: Collect(Evaluate(output gradients) * Spread(inputs)).
 //
+// With stride 2, a filter of three taps is one of two taps on the even inputs, and one of a single tap on the odd
+// ones. That gives m outputs from 2m + 1 multiplications.
+//
 // A tile is transformed along its columns and then its rows. Each step works on whole registers of channels.
 #pragma once
+
+#include <vector>
 
 #include "gemm/simd.h"
 
 namespace tfbuild::convolution::winograd {
 
-// F(outputs, taps) along one axis. F(1, 1) leaves the axis as it is.
-struct Algorithm {
-  Index outputs, taps;
+// One axis of a transform, on `lines` lines of a tile.
+using LineLoop = void (*)(const float* in, Index in_stride, Index in_line, float* out, Index out_stride, Index out_line,
+                          Index lines, Index channels);
 
-  Index Points() const { return outputs + taps - 1; }
+struct Step {
+  LineLoop loop;  // Null where the axis stays as it is.
+  Index in, out;  // The values in a line.
+};
+
+// F(outputs, taps) along one axis.
+struct Algorithm {
+  Index outputs, taps, stride;
+  Step spread, evaluate_taps, collect_outputs, evaluate_outputs, collect_taps;
+  // The factors by which it magnifies rounding errors, against the plain sum, in the result where that is worst.
+  double output_error_growth, tap_error_growth;
+
+  Index Points() const { return spread.out; }
 };
 
 constexpr Index kMostPoints = 12;
 
-bool Exists(Algorithm algorithm);
-
-// The factor by which it magnifies rounding errors, against the plain sum, in the output where that is worst.
-double ErrorGrowth(Algorithm algorithm);
+// F(1, 1) is among them, for an axis with one tap.
+const std::vector<Algorithm>& Algorithms();
 
 // A tile's values. The channels of each are next to each other, and can be read and written in whole registers.
 template <class Float>
@@ -45,17 +60,7 @@ constexpr Index kTileFloats = kMostPoints * (kMostPoints * kChannelBlock + kRowG
 
 class Transform {
  public:
-  // One axis of a transform: `lines` times, from `in` values to `out` values.
-  struct Step {
-    using Loop = void (*)(const float* in, Index in_stride, Index in_line, float* out, Index out_stride, Index out_line,
-                          Index lines, Index channels);
-    Loop loop;  // Null where the axis stays as it is.
-    Index in, out;
-  };
-
-  static Transform Spread(Index points_y, Index points_x);
-  static Transform Evaluate(Index values_y, Index values_x, Index points_y, Index points_x);
-  static Transform Collect(Index points_y, Index points_x, Index values_y, Index values_x);
+  Transform(Step y, Step x) : y_(y), x_(x) {}
 
   Index InputHeight() const { return y_.in; }
   Index InputWidth() const { return x_.in; }
@@ -71,8 +76,6 @@ class Transform {
   }
 
  private:
-  Transform(Step y, Step x) : y_(y), x_(x) {}
-
   Step y_, x_;
 };
 

@@ -1,7 +1,5 @@
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <utility>
 
 #include "convolution/transforms.h"
 
@@ -138,6 +136,59 @@ struct CollectLine {
   }
 };
 
+// The lines for stride 2. The points of the even phase come first, then one for each output of the odd phase.
+template <int kOutputs>
+struct Strided {
+  static constexpr int kEvenPoints = kOutputs + 1, kPoints = kEvenPoints + kOutputs;
+
+  struct Spread {
+    static constexpr int kIn = kPoints, kOut = kPoints;
+    static TFBUILD_ALWAYS_INLINE void Apply(const Floats* in, Floats* out) {
+      Floats even[kEvenPoints];
+      for (int i = 0; i < kEvenPoints; ++i) even[i] = in[2 * i];
+      SpreadLine<kEvenPoints>::Apply(even, out);
+      for (int i = 0; i < kOutputs; ++i) out[kEvenPoints + i] = in[2 * i + 1];
+    }
+  };
+
+  struct EvaluateTaps {
+    static constexpr int kIn = 3, kOut = kPoints;
+    static TFBUILD_ALWAYS_INLINE void Apply(const Floats* in, Floats* out) {
+      const Floats even[] = {in[0], in[2]};
+      EvaluateLine<kEvenPoints, 2>::Apply(even, out);
+      for (int i = 0; i < kOutputs; ++i) out[kEvenPoints + i] = in[1];
+    }
+  };
+
+  struct CollectOutputs {
+    static constexpr int kIn = kPoints, kOut = kOutputs;
+    static TFBUILD_ALWAYS_INLINE void Apply(const Floats* in, Floats* out) {
+      CollectLine<kEvenPoints, kOutputs>::Apply(in, out);
+      for (int i = 0; i < kOutputs; ++i) out[i] += in[kEvenPoints + i];
+    }
+  };
+
+  struct EvaluateOutputs {
+    static constexpr int kIn = kOutputs, kOut = kPoints;
+    static TFBUILD_ALWAYS_INLINE void Apply(const Floats* in, Floats* out) {
+      EvaluateLine<kEvenPoints, kOutputs>::Apply(in, out);
+      for (int i = 0; i < kOutputs; ++i) out[kEvenPoints + i] = in[i];
+    }
+  };
+
+  struct CollectTaps {
+    static constexpr int kIn = kPoints, kOut = 3;
+    static TFBUILD_ALWAYS_INLINE void Apply(const Floats* in, Floats* out) {
+      Floats even[2], odd = in[kEvenPoints];
+      CollectLine<kEvenPoints, 2>::Apply(in, even);
+      for (int i = 1; i < kOutputs; ++i) odd += in[kEvenPoints + i];
+      out[0] = even[0];
+      out[1] = odd;
+      out[2] = even[1];
+    }
+  };
+};
+
 template <class Line>
 void TransformLines(const float* in, Index in_stride, Index in_line, float* out, Index out_stride, Index out_line,
                     Index lines, Index channels) {
@@ -153,49 +204,6 @@ void TransformLines(const float* in, Index in_stride, Index in_line, float* out,
   }
 }
 
-struct Loops {
-  Index points, values;
-  Transform::Step::Loop spread, evaluate, collect;
-};
-
-template <int kPoints, int kValues>
-constexpr Loops LoopsOf() {
-  return {kPoints, kValues, TransformLines<SpreadLine<kPoints>>, TransformLines<EvaluateLine<kPoints, kValues>>,
-          TransformLines<CollectLine<kPoints, kValues>>};
-}
-
-constexpr Loops kLoops[] = {
-    {1, 1, nullptr, nullptr, nullptr},
-    LoopsOf<4, 2>(),
-    LoopsOf<4, 3>(),
-    LoopsOf<6, 2>(),
-    LoopsOf<6, 3>(),
-    LoopsOf<6, 4>(),
-    LoopsOf<6, 5>(),
-    LoopsOf<8, 2>(),
-    LoopsOf<8, 3>(),
-    LoopsOf<8, 4>(),
-    LoopsOf<8, 5>(),
-    LoopsOf<8, 6>(),
-    LoopsOf<8, 7>(),
-    LoopsOf<10, 4>(),
-    LoopsOf<10, 5>(),
-    LoopsOf<10, 6>(),
-    LoopsOf<10, 7>(),
-    LoopsOf<12, 6>(),
-    LoopsOf<12, 7>(),
-};
-
-const Loops* Find(Index points, Index values) {
-  for (const Loops& loops : kLoops) {
-    if (loops.points == points && loops.values == values) return &loops;
-  }
-  return nullptr;
-}
-
-// Spread depends on the points alone, so any row with that many will do.
-Transform::Step SpreadStep(Index points) { return {Find(points, (points + 1) / 2)->spread, points, points}; }
-
 double SumOfSquares(const double* values, Index count) {
   double sum = 0;
   for (Index i = 0; i < count; ++i) sum += values[i] * values[i];
@@ -203,53 +211,74 @@ double SumOfSquares(const double* values, Index count) {
 }
 
 // The errors of the products are taken as independent, each in proportion to the size of its factors.
-double ComputeErrorGrowth(Algorithm algorithm) {
-  const Coefficients k = CoefficientsOf(algorithm.Points());
+double ErrorGrowth(Index outputs, Index taps) {
+  const Coefficients k = CoefficientsOf(outputs + taps - 1);
   const double at_infinity = SumOfSquares(k.all, k.pairs + 1), at_zero = at_infinity * k.zero_scale * k.zero_scale;
   double worst = 0;
-  for (Index output = 0; output < algorithm.outputs; ++output) {
+  for (Index output = 0; output < outputs; ++output) {
     double variance = 0;
     if (output == 0) variance += at_zero;
-    if (output == algorithm.outputs - 1) variance += at_infinity;
+    if (output == outputs - 1) variance += at_infinity;
     for (int pair = 0; pair < k.pairs; ++pair) {
       const double* const powers = k.powers[pair];
       const double spread = SumOfSquares(k.others[pair], k.pairs) * (1 + powers[2]);
-      const double evaluated = SumOfSquares(powers, algorithm.taps) * k.pair_scale[pair] * k.pair_scale[pair];
+      const double evaluated = SumOfSquares(powers, taps) * k.pair_scale[pair] * k.pair_scale[pair];
       variance += 2 * powers[output] * powers[output] * spread * evaluated;
     }
     worst = std::max(worst, variance);
   }
-  return std::sqrt(worst / algorithm.taps);
+  return std::sqrt(worst / taps);
+}
+
+template <class Line>
+constexpr Step StepOf() {
+  return {TransformLines<Line>, Line::kIn, Line::kOut};
+}
+
+template <int kOutputs, int kTaps>
+Algorithm F() {
+  constexpr int kPoints = kOutputs + kTaps - 1;
+  return {kOutputs,
+          kTaps,
+          /*stride=*/1,
+          StepOf<SpreadLine<kPoints>>(),
+          StepOf<EvaluateLine<kPoints, kTaps>>(),
+          StepOf<CollectLine<kPoints, kOutputs>>(),
+          StepOf<EvaluateLine<kPoints, kOutputs>>(),
+          StepOf<CollectLine<kPoints, kTaps>>(),
+          ErrorGrowth(kOutputs, kTaps),
+          ErrorGrowth(kTaps, kOutputs)};
+}
+
+template <int kOutputs>
+Algorithm WithStride2() {
+  using Lines = Strided<kOutputs>;
+  return {kOutputs,
+          /*taps=*/3,
+          /*stride=*/2,
+          StepOf<typename Lines::Spread>(),
+          StepOf<typename Lines::EvaluateTaps>(),
+          StepOf<typename Lines::CollectOutputs>(),
+          StepOf<typename Lines::EvaluateOutputs>(),
+          StepOf<typename Lines::CollectTaps>(),
+          ErrorGrowth(kOutputs, 2),
+          ErrorGrowth(2, kOutputs)};
+}
+
+Algorithm OneTap() {
+  const Step unchanged = {nullptr, 1, 1};
+  return {1, 1, 1, unchanged, unchanged, unchanged, unchanged, unchanged, 1, 1};
 }
 
 }  // namespace
 
-bool Exists(Algorithm algorithm) {
-  return Find(algorithm.Points(), algorithm.outputs) && Find(algorithm.Points(), algorithm.taps);
-}
-
-double ErrorGrowth(Algorithm algorithm) {
-  static const auto table = [] {
-    std::array<std::array<double, kMostValues + 1>, kMostValues + 1> growths{};
-    for (const Loops& loops : kLoops) {
-      const Algorithm known = {loops.values, loops.points + 1 - loops.values};
-      growths[known.outputs][known.taps] = loops.points == 1 ? 1 : ComputeErrorGrowth(known);
-    }
-    return growths;
-  }();
-  return table[algorithm.outputs][algorithm.taps];
-}
-
-Transform Transform::Spread(Index points_y, Index points_x) { return {SpreadStep(points_y), SpreadStep(points_x)}; }
-
-Transform Transform::Evaluate(Index values_y, Index values_x, Index points_y, Index points_x) {
-  return {{Find(points_y, values_y)->evaluate, values_y, points_y},
-          {Find(points_x, values_x)->evaluate, values_x, points_x}};
-}
-
-Transform Transform::Collect(Index points_y, Index points_x, Index values_y, Index values_x) {
-  return {{Find(points_y, values_y)->collect, points_y, values_y},
-          {Find(points_x, values_x)->collect, points_x, values_x}};
+const std::vector<Algorithm>& Algorithms() {
+  // Never freed, as ops may run during exit.
+  static const auto& all = *new std::vector<Algorithm>{
+      OneTap(),  F<3, 2>(), F<5, 2>(), F<7, 2>(),        F<2, 3>(),       F<4, 3>(), F<6, 3>(),
+      F<3, 4>(), F<5, 4>(), F<2, 5>(), F<4, 5>(),        F<6, 5>(),       F<3, 6>(), F<5, 6>(),
+      F<2, 7>(), F<4, 7>(), F<6, 7>(), WithStride2<3>(), WithStride2<5>()};
+  return all;
 }
 
 }  // namespace tfbuild::convolution::winograd

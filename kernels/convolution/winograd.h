@@ -1,4 +1,4 @@
-// Convolution with stride 1 by Winograd's algorithm, which needs under half the multiplications.
+// Convolution by Winograd's algorithm, which needs under half the multiplications.
 //
 // The output is cut into tiles. Each tile's input is transformed to a grid of points (transforms.h), as is the filter.
 // At each point, one matrix product then sums over the input channels for all tiles, and the sums are transformed back.
@@ -10,10 +10,11 @@
 namespace tfbuild::convolution::winograd {
 
 struct Method {
-  Algorithm y, x;
+  const Algorithm &y, &x;
   Index depth_block;  // The most terms that are summed in one run. Shorter runs round less.
 
   Index Points() const { return y.Points() * x.Points(); }
+  Transform Both(Step Algorithm::* step) const { return {y.*step, x.*step}; }
 };
 
 inline Index Tiles(const Shape& shape, const Method& method) {

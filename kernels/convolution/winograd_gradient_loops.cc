@@ -42,10 +42,10 @@ bool FilterGradient(const Shape& shape, const Method& method, const float* input
 
   const Tiling tiling = Tiling::OfOutput(shape, method);
   const Images gradient_images = {output_gradient, shape.y.output, shape.x.output, out_channels, 0, 0};
-  const Index points_y = method.y.Points(), points_x = method.x.Points();
-  const Transform spread = Transform::Spread(points_y, points_x);
-  const Transform evaluate = Transform::Evaluate(method.y.outputs, method.x.outputs, points_y, points_x);
-  const Transform collect = Transform::Collect(points_y, points_x, shape.y.taps, shape.x.taps);
+
+  const Transform spread = method.Both(&Algorithm::spread);
+  const Transform evaluate = method.Both(&Algorithm::evaluate_outputs);
+  const Transform collect = method.Both(&Algorithm::collect_taps);
 
   constexpr Index kMostRows = 192;
   const Index row_block = gemm::EvenBlock(
@@ -56,7 +56,7 @@ bool FilterGradient(const Shape& shape, const Method& method, const float* input
     const Index count = std::min(slab_tiles, tiles - first), group = DivideUp(count, parts);
     const auto read = [&](Index part, float* scratch) {
       const Range own = {first + part * group, std::min(group, count - part * group)};
-      ReadTiles(Images::Input(shape, input), tiling, own, spread, inputs, part * group, scratch);
+      ReadTiles(Images::Input(shape, input), tiling.OverInput(shape), own, spread, inputs, part * group, scratch);
       ReadTiles(gradient_images, tiling, own, evaluate, gradients, part * group, scratch);
       return true;
     };

@@ -27,8 +27,8 @@ class Stages {
         filter_(filter),
         depth_block_(method.depth_block),
         tiling_(Tiling::OfOutput(job.shape, method)),
-        spread_(Transform::Spread(method.y.Points(), method.x.Points())),
-        collect_(Transform::Collect(method.y.Points(), method.x.Points(), method.y.outputs, method.x.outputs)),
+        spread_(method.Both(&Algorithm::spread)),
+        collect_(method.Both(&Algorithm::collect_outputs)),
         inputs_(memory, rows, job.shape.in_channels),
         sums_(inputs_.At(method.Points()), rows, job.shape.out_channels) {}
 
@@ -38,7 +38,8 @@ class Stages {
   }
 
   void Read(Range tiles, Index first_row, float* scratch) const {
-    ReadTiles(Images::Input(job_.shape, job_.input), tiling_, tiles, spread_, inputs_, first_row, scratch);
+    ReadTiles(Images::Input(job_.shape, job_.input), tiling_.OverInput(job_.shape), tiles, spread_, inputs_, first_row,
+              scratch);
   }
 
   // Queues the pixels that `tiles` will be written to, and those that `next_tiles` will be read from.
@@ -48,8 +49,8 @@ class Stages {
       const Images output = {pixels.data, pixels.height, pixels.width, pixels.pixel_stride, 0, 0};
       PrefetchTiles(output, tiling_, tiles, tiling_.tile_height, tiling_.tile_width, prefetcher);
     }
-    PrefetchTiles(Images::Input(job_.shape, job_.input), tiling_, next_tiles, spread_.InputHeight(),
-                  spread_.InputWidth(), prefetcher);
+    PrefetchTiles(Images::Input(job_.shape, job_.input), tiling_.OverInput(job_.shape), next_tiles,
+                  spread_.InputHeight(), spread_.InputWidth(), prefetcher);
   }
 
   void Multiply(Index point, Index rows, Range columns, gemm::Prefetcher& prefetcher) const {
@@ -149,7 +150,7 @@ bool PrepareFilter(const Shape& shape, const Method& method, const Filter& filte
   // A piece of a panel is packed for each tap, and then transformed as if its values were a tile's channels.
   constexpr Index kRows = 16, kPieceFloats = gemm::ScratchStride(kRows * kPanelWidth);
   constexpr double kCyclesPerValue = 0.5;
-  const Transform evaluate = Transform::Evaluate(shape.y.taps, shape.x.taps, method.y.Points(), method.x.Points());
+  const Transform evaluate = method.Both(&Algorithm::evaluate_taps);
   const Index point_stride = FilterStride(shape);
   gemm::Team team(workers, gemm::ThreadsWorthWaking(workers, kCyclesPerValue * PreparedFloats(shape, method)),
                   kTileFloats + Taps(shape) * kPieceFloats);
