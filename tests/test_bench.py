@@ -23,7 +23,7 @@ from tfbuild.bench.runtime_settings import RuntimeSettings, Tuned
 from tfbuild.child import agreement, inception, measure
 from tfbuild.machine import host
 from tfbuild.pipeline import comparing, tuning
-from tfbuild.sandbox import environments
+from tfbuild.sandbox import environments, harness
 from tfbuild.sandbox.harness import Child
 
 
@@ -172,6 +172,14 @@ def test_only_a_large_model_takes_several_rounds_in_one_process(monkeypatch, is_
     (result,), warnings = compare.measure("model", sides, Options(budget=0))
     assert (result.rounds, child.call_count) == (3, processes)
     assert "The kernels of ours are off: they are for another CPU." in warnings
+
+
+def test_only_a_candidate_is_given_up_on_for_being_slow(monkeypatch):
+    run = mock.Mock(return_value=1)
+    monkeypatch.setattr(rounds, "run", run)
+    sides = [Side("best", "python", "tensorflow"), Side("xla=on", "python", "tensorflow", "best")]
+    compare.measure("model", sides, Options(), patience=30)
+    assert [track.patience for track in run.call_args.args[1]] == [harness.TIMEOUT, 30]
 
 
 MARKUP = "<img src=x> | [bold]"

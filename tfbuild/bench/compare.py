@@ -61,7 +61,8 @@ def measure(
     """
     tracks = {side.name: Track(side, failure=side.obstacle) for side in sides}
     for track in tracks.values():
-        track.patience = patience or track.patience
+        if patience and track.side.baseline:  # A baseline is known to finish, however busy the machine.
+            track.patience = patience
     began, number = time.monotonic(), 0
     with events.task(f"Timing {workload}", "rounds") as advance:
         while True:
