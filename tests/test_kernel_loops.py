@@ -84,6 +84,12 @@ def test_on_aarch64(build, test):
     run(needs.program("qemu-aarch64"), program, "2")
 
 
+@pytest.mark.parametrize("test", [test for test in TESTS if test.startswith(("convolution", "matmul"))])
+def test_with_the_tile_shapes_of_avx512(build, test):
+    """The compiler splits the wide registers, so this runs on any CPU."""
+    run(build(test, "wide", "-DTFBUILD_REGISTER_BYTES=64 -Wno-psabi"), "2")
+
+
 def test_a_loop_of_another_familys_type_does_not_compile(kernels_python, tmp_path):
     from tfbuild.recipes import Kernel
 

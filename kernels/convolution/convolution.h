@@ -40,6 +40,9 @@ class FilterStore {
   virtual const float* Find(Index layout, Index floats, const std::function<bool(float*)>& prepare) = 0;
 };
 
+// Whether Winograd's algorithm is expected to be faster at this shape.
+bool GainsFromWinograd(const Shape& shape);
+
 // `store` may be null.
 bool Forward(const Shape& shape, const float* input, const float* filter, float* output, const Epilogue& epilogue,
              Winograd winograd, FilterStore* store, Workers& workers);

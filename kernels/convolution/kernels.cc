@@ -19,24 +19,24 @@ std::optional<TensorShape> ShapeFrom(const Tensor& sizes) {
   return shape;
 }
 
-bool RunInputGradient(OpKernelContext* context, const Window& window) {
+bool RunInputGradient(OpKernelContext* context, const Window& window, const Coverage& coverage) {
   const Tensor &filter = context->input(1), &gradient = context->input(2);
   const std::optional<TensorShape> input_shape = ShapeFrom(context->input(0));
   const std::optional<Shape> shape = input_shape ? window.Over(*input_shape, filter.shape()) : std::nullopt;
   if (!shape || gradient.shape() != convolution::OutputShape(*shape)) return false;
-  if (!InputGradientWins(*shape) && !convolution::TakesEveryShape()) return false;
+  if (!InputGradientWins(*shape, coverage) && !convolution::TakesEveryShape()) return false;
   KernelWorkers workers(context);
   return ComputeOutput(context, *input_shape, [&](float* output) {
     return InputGradient(*shape, FloatsOf(gradient), FloatsOf(filter), output, WinogradSetting(), workers);
   });
 }
 
-bool RunFilterGradient(OpKernelContext* context, const Window& window) {
+bool RunFilterGradient(OpKernelContext* context, const Window& window, const Coverage& coverage) {
   const Tensor &input = context->input(0), &gradient = context->input(2);
   const std::optional<TensorShape> filter_shape = ShapeFrom(context->input(1));
   const std::optional<Shape> shape = filter_shape ? window.Over(input.shape(), *filter_shape) : std::nullopt;
   if (!shape || gradient.shape() != convolution::OutputShape(*shape)) return false;
-  if (!FilterGradientWins(*shape) && !convolution::TakesEveryShape()) return false;
+  if (!FilterGradientWins(*shape, coverage) && !convolution::TakesEveryShape()) return false;
   KernelWorkers workers(context);
   // oneDNN's layout pass merges the bias gradient in, as a second output.
   const bool has_bias = context->num_outputs() == 2;
@@ -52,22 +52,24 @@ bool RunFilterGradient(OpKernelContext* context, const Window& window) {
   return done;
 }
 
-template <bool (*kRun)(OpKernelContext*, const Window&)>
-FastPath<NoLoop> GradientPath(OpKernelConstruction* op) {
+template <bool (*kRun)(OpKernelContext*, const Window&, const Coverage&)>
+FastPath<const Coverage*> GradientPath(OpKernelConstruction* op) {
   const std::optional<Window> window = Window::OfNode(op->def());
   if (!window) return nullptr;
-  return [window](OpKernelContext* context, NoLoop) { return kRun(context, *window); };
+  return [window](OpKernelContext* context, const Coverage* coverage) { return kRun(context, *window, *coverage); };
 }
 
 }  // namespace
 
-const Family<NoLoop> convolution_forward{[](OpKernelConstruction* op) -> FastPath<NoLoop> {
+const Family<const Coverage*> convolution_forward{[](OpKernelConstruction* op) -> FastPath<const Coverage*> {
   const std::optional<Window> window = Window::OfNode(op->def());
   const std::optional<EpilogueSteps> steps = EpilogueSteps::OfNode(op->def());
   if (!window || !steps) return nullptr;
-  return [window, steps](OpKernelContext* context, NoLoop) { return RunForward(context, *window, *steps, nullptr); };
+  return [window, steps](OpKernelContext* context, const Coverage* coverage) {
+    return RunForward(context, *window, *steps, *coverage, nullptr);
+  };
 }};
-const Family<NoLoop> convolution_input_gradient{GradientPath<RunInputGradient>};
-const Family<NoLoop> convolution_filter_gradient{GradientPath<RunFilterGradient>};
+const Family<const Coverage*> convolution_input_gradient{GradientPath<RunInputGradient>};
+const Family<const Coverage*> convolution_filter_gradient{GradientPath<RunFilterGradient>};
 
 }  // namespace tfbuild

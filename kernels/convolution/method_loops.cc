@@ -139,6 +139,10 @@ bool HasMaskedTap(const Shape& shape, const Filter& filter) {
 
 }  // namespace
 
+bool GainsFromWinograd(const Shape& shape) {
+  return Cheapest(shape, Result::kOutputs, Winograd::kWhereFaster).has_value();
+}
+
 std::optional<Method> ChooseForCorrelation(const Shape& shape, const Filter& filter, Winograd winograd) {
   const std::optional<Method> method = Cheapest(shape, Result::kOutputs, winograd);
   if (method && (HasExactChannel(shape, filter) || HasMaskedTap(shape, filter))) return {};

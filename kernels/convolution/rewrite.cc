@@ -85,7 +85,8 @@ class FusedConvolution : public FusedKernel {
  private:
   bool Fast(OpKernelContext* context) override {
     FilterCache::Lookup lookup(cache_, context, context->input(1));
-    return RunForward(context, window_, steps_, keeps_filter_ ? &lookup : nullptr);
+    // A kept filter, or a replay without oneDNN, decides the close calls in our favour.
+    return RunForward(context, window_, steps_, *EveryShape(), keeps_filter_ ? &lookup : nullptr);
   }
 
   Window window_{};

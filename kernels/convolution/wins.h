@@ -4,6 +4,7 @@
 #pragma once
 
 #include "convolution/correlation.h"
+#include "gemm/coverage.h"
 
 namespace tfbuild::convolution {
 
@@ -15,23 +16,30 @@ inline double Products(const Shape& shape) {
   return static_cast<double>(OutputPixels(shape)) * Taps(shape) * shape.in_channels * shape.out_channels;
 }
 
-inline bool ForwardWins(const Shape& shape, const Epilogue& epilogue) {
+inline bool Covers(const Coverage& coverage, const Shape& shape) {
+  return coverage.takes_close_calls || (!IsStrided(shape) && GainsFromWinograd(shape));
+}
+
+inline bool ForwardWins(const Shape& shape, const Epilogue& epilogue, const Coverage& coverage) {
   constexpr Index kFewPixels = 64, kFewTerms = 8;
   if (shape.out_channels == 1) return false;
   if (shape.out_channels <= kFewChannels && OutputPixels(shape) < kFewPixels) return false;
   // Stock hands this to its own matrix product, and there is no pass over memory to save.
   const bool is_thin_product = Taps(shape) == 1 && !IsStrided(shape) && shape.in_channels <= kFewTerms;
-  return !is_thin_product || !epilogue.IsEmpty();
+  return !epilogue.IsEmpty() || (!is_thin_product && Covers(coverage, shape));
 }
 
 // With strides it is one convolution for each phase, whose set-up a small layer does not repay.
-inline bool InputGradientWins(const Shape& shape) {
+inline bool InputGradientWins(const Shape& shape, const Coverage& coverage) {
   constexpr double kSmallLayer = 1e6;
   const bool is_narrow = shape.in_channels <= kFewChannels, is_small = Products(shape) < kSmallLayer;
   if (shape.in_channels == 1 || (is_narrow && is_small)) return false;
-  return !IsStrided(shape) || !(is_narrow || is_small);
+  if (IsStrided(shape) && (is_narrow || is_small)) return false;
+  return Covers(coverage, shape);
 }
 
-inline bool FilterGradientWins(const Shape& shape) { return Taps(shape) * shape.in_channels > 1; }
+inline bool FilterGradientWins(const Shape& shape, const Coverage& coverage) {
+  return Taps(shape) * shape.in_channels > 1 && Covers(coverage, shape);
+}
 
 }  // namespace tfbuild::convolution

@@ -88,7 +88,7 @@ def _einsum(inputs: Inputs) -> Cases:
         ]
         return f"{''.join(left)},{''.join(right)}->{''.join(kept)}"
 
-    attention = ["abc,cde->abde", "afde,abde->adbf", "adbf,afde->abde", "abde,dec->abc", "abde,abc->cde"]
+    attention = ["afde,abde->adbf", "abc,cde->abde", "adbf,afde->abde", "abde,dec->abc", "abde,abc->cde"]
 
     def others() -> list[Case]:
         rare = [

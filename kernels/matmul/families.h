@@ -1,6 +1,7 @@
 // Matrix products. In float32 they run on the GEMM core; float64 has loops of its own.
 #pragma once
 
+#include "gemm/coverage.h"
 #include "runtime/family.h"
 
 namespace tfbuild {
@@ -13,8 +14,8 @@ struct Matrix {
 using MatMulLoop = void (*)(Matrix left, Matrix right, void* out, Index out_stride, Index m, Index n, Index k);
 
 extern const Family<MatMulLoop> float64_matmul;
-extern const Family<NoLoop> float32_matmul;
-extern const Family<NoLoop> batch_matmul;
-extern const Family<NoLoop> einsum;
+extern const Family<const Coverage*> float32_matmul;
+extern const Family<const Coverage*> batch_matmul;
+extern const Family<const Coverage*> einsum;
 
 }  // namespace tfbuild

@@ -116,45 +116,54 @@ class Layout {
   TensorShape result_;
 };
 
-bool Run(OpKernelContext* context, const Equation& equation, Broadcasting broadcasting, const EpilogueSteps& steps) {
+// For a product without an epilogue. With one, a pass over memory is saved at any shape.
+bool Wins(const contraction::Plan& plan, const Coverage& coverage) {
+  constexpr Index kFewTerms = 4, kNarrow = 16;
+  constexpr double kTinyBatch = 32768;  // Stock has done these products before ours are set up.
+  double products = static_cast<double>(plan.rows.size) * plan.columns.size * plan.depth.size;
+  for (const Dimension& dimension : plan.batch) products *= dimension.size;
+  if (!plan.batch.empty()) return products >= kTinyBatch;
+  // Stock has loops of its own for these.
+  if (plan.rows.size == 1 || plan.depth.size <= kFewTerms) return false;
+  const bool right_is_transposed = plan.columns.right != 1;
+  return coverage.takes_close_calls || right_is_transposed || std::min(plan.rows.size, plan.columns.size) <= kNarrow;
+}
+
+bool Run(OpKernelContext* context, const Equation& equation, Broadcasting broadcasting, const EpilogueSteps& steps,
+         const Coverage& coverage) {
   const Tensor &left = context->input(0), &right = context->input(1);
   Layout layout;
   if (!layout.Fit(equation, left.shape(), right.shape(), broadcasting)) return false;
-  // Setting up takes a microsecond, in which stock has done these.
-  constexpr Index kTiny = 2048;
-  if (left.dims() > 2 && left.NumElements() + right.NumElements() <= kTiny) return false;
   const std::optional<contraction::Plan> plan = contraction::MakePlan(layout.Dimensions());
-  if (!plan) return false;
+  if (!plan || !(steps.bias != EpilogueSteps::kAbsent || Wins(*plan, coverage))) return false;
   KernelWorkers workers(context);
   const std::optional<Epilogue> epilogue = steps.Bind(context, layout.ResultShape(), workers);
   // With a single column, the plan takes the rows for its columns, and those are not the epilogue's channels.
   const TensorShape& shape = layout.ResultShape();
   if (!epilogue || (!epilogue->IsEmpty() && plan->columns.size != shape.dim_size(shape.dims() - 1))) return false;
-  // Stock has loops for a vector times a matrix and for very short sums, and without an epilogue they are as fast.
-  constexpr Index kFewTerms = 4;
-  if (epilogue->IsEmpty() && plan->batch.empty() && (plan->rows.size == 1 || plan->depth.size <= kFewTerms))
-    return false;
   return ComputeOutput(context, shape, [&](float* result) {
     return Contract(*plan, FloatsOf(left), FloatsOf(right), result, *epilogue, workers);
   });
 }
 
-FastPath<NoLoop> PathFor(OpKernelConstruction* op, const std::string& text, Broadcasting broadcasting) {
+FastPath<const Coverage*> PathFor(OpKernelConstruction* op, const std::string& text, Broadcasting broadcasting) {
   const std::optional<Equation> equation = Equation::Parse(text);
   const std::optional<EpilogueSteps> steps = EpilogueSteps::OfNode(op->def());
   if (!equation || !steps || op->num_inputs() < 2) return nullptr;
-  return [=](OpKernelContext* context, NoLoop) { return Run(context, *equation, broadcasting, *steps); };
+  return [=](OpKernelContext* context, const Coverage* coverage) {
+    return Run(context, *equation, broadcasting, *steps, *coverage);
+  };
 }
 
 }  // namespace
 
-const Family<NoLoop> float32_matmul{[](OpKernelConstruction* op) {
+const Family<const Coverage*> float32_matmul{[](OpKernelConstruction* op) {
   const std::string left = Attribute(op, "transpose_a", false) ? "km" : "mk";
   const std::string right = Attribute(op, "transpose_b", false) ? "nk" : "kn";
   return PathFor(op, left + "," + right + "->mn", Broadcasting::kRefused);
 }};
 
-const Family<NoLoop> batch_matmul{[](OpKernelConstruction* op) {
+const Family<const Coverage*> batch_matmul{[](OpKernelConstruction* op) {
   const std::string left = Attribute(op, "adj_x", false) ? "...km" : "...mk";
   const std::string right = Attribute(op, "adj_y", false) ? "...nk" : "...kn";
   const bool is_first_version = op->def().op() == "BatchMatMul" || op->def().op() == "_MklBatchMatMul";
@@ -162,7 +171,7 @@ const Family<NoLoop> batch_matmul{[](OpKernelConstruction* op) {
                  is_first_version ? Broadcasting::kRefused : Broadcasting::kAllowed);
 }};
 
-const Family<NoLoop> einsum{[](OpKernelConstruction* op) -> FastPath<NoLoop> {
+const Family<const Coverage*> einsum{[](OpKernelConstruction* op) -> FastPath<const Coverage*> {
   if (op->num_inputs() != 2) return nullptr;
   return PathFor(op, Attribute<std::string>(op, "equation", ""), Broadcasting::kAllowed);
 }};
