@@ -12,12 +12,14 @@ constexpr Index kFewChannels = 3;
 
 inline bool IsStrided(const Shape& shape) { return shape.y.stride > 1 || shape.x.stride > 1; }
 
-inline double Products(const Shape& shape) {
-  return static_cast<double>(OutputPixels(shape)) * Taps(shape) * shape.in_channels * shape.out_channels;
+// Then setting up takes as long as the arithmetic.
+inline bool IsSmall(const Shape& shape) {
+  constexpr double kFewProducts = 1e6;
+  return static_cast<double>(OutputPixels(shape)) * Taps(shape) * shape.in_channels * shape.out_channels < kFewProducts;
 }
 
 inline bool Covers(const Coverage& coverage, const Shape& shape) {
-  return coverage.takes_close_calls || (!IsStrided(shape) && GainsFromWinograd(shape));
+  return coverage.takes_close_calls || IsSmall(shape) || (!IsStrided(shape) && GainsFromWinograd(shape));
 }
 
 inline bool ForwardWins(const Shape& shape, const Epilogue& epilogue, const Coverage& coverage) {
@@ -31,8 +33,7 @@ inline bool ForwardWins(const Shape& shape, const Epilogue& epilogue, const Cove
 
 // With strides it is one convolution for each phase, whose set-up a small layer does not repay.
 inline bool InputGradientWins(const Shape& shape, const Coverage& coverage) {
-  constexpr double kSmallLayer = 1e6;
-  const bool is_narrow = shape.in_channels <= kFewChannels, is_small = Products(shape) < kSmallLayer;
+  const bool is_narrow = shape.in_channels <= kFewChannels, is_small = IsSmall(shape);
   if (shape.in_channels == 1 || (is_narrow && is_small)) return false;
   if (IsStrided(shape) && (is_narrow || is_small)) return false;
   return Covers(coverage, shape);
