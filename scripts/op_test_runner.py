@@ -49,6 +49,9 @@ def load_tests():
 
     test.main = googletest.main = lambda *_, **__: None
     sys.meta_path.append(TestHelpers)
+    if not importlib.util.find_spec("tensorflow.python.training.training_ops"):  # Later releases moved it.
+        moved = importlib.import_module("tensorflow.python.ops.gen_training_ops")
+        sys.modules["tensorflow.python.training.training_ops"] = moved
     spec = importlib.util.spec_from_file_location("__main__", job["file"])
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
