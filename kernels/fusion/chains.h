@@ -3,10 +3,7 @@
 // Each node gets a level: the most times that a path to it leaves the ops that a chain may hold. Connected
 // members of one level are a chain. As every path out of a chain leads to a higher level, no chain waits for itself.
 //
-// That computes every value as early as possible, which is not always best. A backward pass would read large values
-// that the forward pass had to store for it alone. So each chain then takes in copies of the nodes before it,
-// wherever computing them is cheaper than reading their result, and originals that nothing needs any more are deleted.
-//
+// Each chain then takes in copies of cheap nodes before it: see recomputing.h.
 // A chain that adds to a variable also takes in the reads around that, which makes an optimizer's step one chain.
 //
 // Static shapes only guide these choices. The chain's kernel plans with the shapes that it really gets.
