@@ -142,7 +142,9 @@ class Interpreter {
       double* totals = TotalsOfTile(sum);
       const float* running = Register(sum.gatherer);
       if (!sum.strides[0]) {
-        *totals += Total(running, geometry_.BlockSize());
+        double lanes[kWidestVector] = {};
+        for (Index i = 0; i < geometry_.BlockSize(); i += kWidestVector) AddTo(lanes, running + i, kWidestVector);
+        for (const double lane : lanes) *totals += lane;
         continue;
       }
       for (Index row = 0; row < geometry_.block_rows; ++row)
