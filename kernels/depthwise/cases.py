@@ -48,7 +48,6 @@ TIMED = [
     Layer((4, 28, 28, 96), (3, 3), 1, "SAME"),
     Layer((1, 57, 57, 144), (3, 3), 2, "VALID"),
     Layer((4, 14, 14, 240), (5, 5), 1, "SAME"),
-    Layer((2, 10, 10, 1024), (3, 3), 1, "SAME"),
 ]
 ODD = [
     Layer(shape, taps, stride, padding)
@@ -57,6 +56,8 @@ ODD = [
     for stride, padding in ((1, "SAME"), (2, "SAME"), (2, "VALID"), (3, "SAME"))
 ] + [
     Layer((1, 1, 1, 1), (3, 3), 1, "SAME"),
+    Layer((2, 5, 5, 512), (3, 3), 1, "SAME"),
+    Layer((2, 50, 1, 40), (5, 1), 2, "SAME"),
     Layer((1, 1, 700, 40), (1, 5), 1, "SAME"),
     Layer((2, 6, 7, 19), (3, 3), 2, (0, 1, 0, 1)),
     Layer((2, 6, 7, 19), (3, 3), 1, (4, 0, 1, 5)),

@@ -119,10 +119,12 @@ void CorrelateByPixels(Row row, const Epilogue& epilogue) {
   }
 }
 
+// Pixels that lie a multiple of 2 KiB apart share one or two sets of the first-level cache, which a tile overflows.
+bool CrowdsTheCache(Index channels) { return channels % 512 == 0; }
+
 // The epilogue's residual starts where `row.out` does.
 void Correlate(const Row& row, const Epilogue& epilogue) {
-  // Pixels that lie a multiple of 2 KiB apart share one or two sets of the first-level cache, which a tile overflows.
-  if (row.span.channels % 512 == 0) return CorrelateByPixels(row, epilogue);
+  if (CrowdsTheCache(row.span.channels)) return CorrelateByPixels(row, epilogue);
   const auto by_tiles = PickShape(row.taps, row.span.stride, row.span.channels,
                                   [](auto shape) { return &CorrelateByTiles<decltype(shape)>; });
   by_tiles(row, epilogue);
@@ -144,9 +146,10 @@ void ForEachPiece(const Window& window, Index rows, Index columns, Workers& work
 }  // namespace
 }  // namespace depthwise
 
-void Depthwise(const Window& window, const float* in, const float* filter, const Epilogue& epilogue, float* out,
+void Depthwise(const Window& given, const float* in, const float* filter, const Epilogue& epilogue, float* out,
                Workers& workers) {
   using namespace depthwise;
+  const Window window = WithLongRows(given);
   const Index channels = window.channels, filter_row = window.columns.taps * channels;
   ForEachPiece(window, window.rows.out, window.columns.out, workers, [&](Index image, Index y, Interval piece) {
     const Interval inputs = window.rows.InputsOf(y);
@@ -171,9 +174,10 @@ void Depthwise(const Window& window, const float* in, const float* filter, const
 
 // With a stride of s, every s-th column of the input meets the same taps: every s-th one. Each such phase is a
 // convolution of the output's gradient with those taps, last first.
-void DepthwiseInputGradient(const Window& window, const float* filter, const float* out_gradient, float* in_gradient,
+void DepthwiseInputGradient(const Window& given, const float* filter, const float* out_gradient, float* in_gradient,
                             Workers& workers) {
   using namespace depthwise;
+  const Window window = WithLongRows(given);
   const Index channels = window.channels, filter_row = window.columns.taps * channels;
   const Index stride = window.columns.stride;
   ForEachPiece(window, window.rows.in, window.columns.in, workers, [&](Index image, Index y, Interval piece) {
@@ -202,6 +206,15 @@ void DepthwiseInputGradient(const Window& window, const float* filter, const flo
       Correlate(row, Epilogue{});
     }
   });
+}
+
+DepthwiseFit FitOf(const Window& window) {
+  using namespace depthwise;
+  const WindowAxis columns = WithLongRows(window).columns;
+  const bool shares_inputs =
+      PickShape(columns.taps, columns.stride, window.channels, [](auto shape) { return !decltype(shape)::kAny; });
+  if (columns.out < kTile / 2) return columns.taps < 3 ? DepthwiseFit::kPoor : DepthwiseFit::kFair;
+  return shares_inputs && !CrowdsTheCache(window.channels) ? DepthwiseFit::kGood : DepthwiseFit::kFair;
 }
 
 bool AllWeightsFinite(const float* weights, Index count) {

@@ -21,6 +21,15 @@ void DepthwiseInputGradient(const Window& window, const float* filter, const flo
 bool DepthwiseFilterGradient(const Window& window, const float* in, const float* out_gradient, float* filter_gradient,
                              Workers& workers);
 
+// How well a shape suits the loops, which work along rows, on a register of channels.
+enum class DepthwiseFit {
+  kPoor,  // Rows of a few outputs that share no inputs. Any stock kernel is faster.
+  kFair,  // Faster than TensorFlow's own kernels. oneDNN's do as well, except for the filter's gradient.
+  kGood,
+};
+
+DepthwiseFit FitOf(const Window& window);
+
 bool AllWeightsFinite(const float* weights, Index count);
 
 }  // namespace tfbuild

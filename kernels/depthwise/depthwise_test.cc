@@ -81,6 +81,7 @@ int main(int argc, char** argv) {
       {1, 70, {2, 1, 2, 2, 0}, {901, 451, 5, 2, 2}},  // One row, cut into pieces.
       {2, 403, {7, 7, 3, 1, 1}, {7, 7, 5, 1, 2}},     // Few pixels, in blocks of channels.
       {1, 512, {6, 6, 3, 1, 1}, {11, 11, 3, 1, 1}},   // A pixel at a time.
+      {2, 21, {301, 151, 5, 2, 2}, {1, 1, 1, 2, 0}},  // One column, which is taken as a row.
       {1, 512, {7, 4, 3, 2, 1}, {7, 5, 2, 2, 3}},
   };
   for (const Window& window : large) {

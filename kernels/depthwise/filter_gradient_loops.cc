@@ -115,9 +115,10 @@ void CollectBlock(const Window& window, Interval block, Index groups, Index grou
 }  // namespace
 }  // namespace depthwise
 
-bool DepthwiseFilterGradient(const Window& window, const float* in, const float* out_gradient, float* filter_gradient,
+bool DepthwiseFilterGradient(const Window& given, const float* in, const float* out_gradient, float* filter_gradient,
                              Workers& workers) {
   using namespace depthwise;
+  const Window window = WithLongRows(given);
   const Index channels = window.channels;
   const Index rows = window.batch * window.rows.out, pixels = rows * window.columns.out;
   const RowPieces pieces(rows, window.columns.out, channels);

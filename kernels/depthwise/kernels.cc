@@ -7,11 +7,19 @@ namespace tfbuild {
 namespace depthwise {
 namespace {
 
-// Nothing unless there is one filter for each channel.
-std::optional<Window> Place(const Sliding& sliding, const TensorShape& in, const TensorShape& filter) {
+// The least fit at which the convolution and its input gradient beat the kernel that they stand in front of.
+DepthwiseFit LeastFit(OpKernelContext* context) {
+  const bool is_onednn = context->op_kernel().type_string().rfind("_Mkl", 0) == 0;
+  return is_onednn ? DepthwiseFit::kGood : DepthwiseFit::kFair;
+}
+
+// Nothing unless there is one filter for each channel, and the shape fits well enough.
+std::optional<Window> Place(const Sliding& sliding, const TensorShape& in, const TensorShape& filter,
+                            DepthwiseFit least) {
   if (in.dims() != 4 || filter.dims() != 4) return std::nullopt;
   if (filter.dim_size(2) != in.dim_size(3) || filter.dim_size(3) != 1) return std::nullopt;
-  return sliding.Over(in, {filter.dim_size(0), filter.dim_size(1)});
+  const auto window = sliding.Over(in, {filter.dim_size(0), filter.dim_size(1)});
+  return window && FitOf(*window) >= least ? window : std::nullopt;
 }
 
 bool IsFinite(const Tensor& filter) { return AllWeightsFinite(FloatsOf(filter), filter.NumElements()); }
@@ -48,7 +56,7 @@ std::optional<Sliding> ReadSliding(const tensorflow::NodeDef& def) {
 
 bool RunConvolution(OpKernelContext* context, const Sliding& sliding, const EpilogueSteps& steps) {
   const Tensor &in = context->input(0), &filter = context->input(1);
-  const auto window = Place(sliding, in.shape(), filter.shape());
+  const auto window = Place(sliding, in.shape(), filter.shape(), LeastFit(context));
   if (!window || !IsFinite(filter)) return false;
   KernelWorkers workers(context);
   const std::optional<Epilogue> epilogue = steps.Bind(context, OutputShape(*window), workers);
@@ -62,7 +70,7 @@ bool RunConvolution(OpKernelContext* context, const Sliding& sliding, const Epil
 bool RunInputGradient(OpKernelContext* context, const Sliding& sliding, std::optional<Crop> crop) {
   const Tensor &filter = context->input(1), &out_gradient = context->input(2);
   const auto shape = GivenShape(context->input(0));
-  auto window = shape ? Place(sliding, *shape, filter.shape()) : std::nullopt;
+  auto window = shape ? Place(sliding, *shape, filter.shape(), LeastFit(context)) : std::nullopt;
   if (!window || out_gradient.shape() != OutputShape(*window) || !IsFinite(filter)) return false;
   if (crop && !CropAxis(crop->begin[0], crop->size[0], &window->rows)) return false;
   if (crop && !CropAxis(crop->begin[1], crop->size[1], &window->columns)) return false;
@@ -79,7 +87,7 @@ bool RunInputGradient(OpKernelContext* context, const Sliding& sliding, std::opt
 bool RunFilterGradient(OpKernelContext* context, const Sliding& sliding) {
   const Tensor &in = context->input(0), &out_gradient = context->input(2);
   const auto shape = GivenShape(context->input(1));
-  const auto window = shape ? Place(sliding, in.shape(), *shape) : std::nullopt;
+  const auto window = shape ? Place(sliding, in.shape(), *shape, DepthwiseFit::kFair) : std::nullopt;
   if (!window || out_gradient.shape() != OutputShape(*window)) return false;
   if (!EveryWindowHoldsInput(window->rows) || !EveryWindowHoldsInput(window->columns)) return false;
   return ComputeOutput(context, *shape, [&](float* gradient) {

@@ -51,6 +51,13 @@ TFBUILD_ALWAYS_INLINE Index RegisterStart(Index channel, Interval block) {
   return std::max(block.begin, std::min(channel, block.end - simd::kLanes));
 }
 
+// An image of one column lies in memory as an image of one row does.
+inline Window WithLongRows(const Window& window) {
+  const WindowAxis& columns = window.columns;
+  const bool is_one_column = columns.in == 1 && columns.out == 1 && columns.taps == 1 && columns.pad == 0;
+  return is_one_column ? Window{window.batch, window.channels, columns, window.rows} : window;
+}
+
 // Cuts rows into pieces of whole tiles, where there are too few rows to keep many threads busy.
 class RowPieces {
  public:
