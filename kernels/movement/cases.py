@@ -43,7 +43,7 @@ def _split(inputs: Inputs) -> Cases:
         return inputs.case(np.int32(axis), _values(inputs, shape), num_split=count)
 
     def others() -> list[Case]:
-        cases = [call((6, 9, 51), axis, count) for axis in (0, 1, 2, -1, 3, -4, [1]) for count in (1, 2, 3)]
+        cases = [call((6, 9, 102), axis, count) for axis in (0, 1, 2, -1, 3, -4, [1]) for count in (1, 2, 3)]
         return [*cases, call((0, 64), 1, 2), call((), 0, 1), call((3, 60_002), 1, 2)]
 
     return [call((32, 256), 1, 4), call((16, 128, 768), 2, 3)], others
@@ -69,7 +69,7 @@ def _pad(inputs: Inputs) -> Cases:
 def _slice(inputs: Inputs) -> Cases:
     def others() -> list[Case]:
         begins = [(0, 0, 0), (1, 2, 3), (3, 0, 0), (0, -1, 0), (0, 0)]
-        sizes = [(-1, -1, -1), (2, 3, 17), (1, 1, 30), (2, -1, 37), (1, 0, 20), (1, 6, 20), (1, -2, 20)]
+        sizes = [(-1, -1, -1), (2, 3, 33), (1, 1, 34), (2, -1, 37), (1, 0, 20), (1, 6, 20), (1, -2, 20)]
         cases = [_call(inputs, ODD, begin, size) for begin in begins for size in sizes]
         return [*cases, _call(inputs, (3, 60_001), (0, 5), (3, 59_001), kind=np.int64)]
 
@@ -94,14 +94,14 @@ def _transpose(inputs: Inputs) -> Cases:
 def _reverse(inputs: Inputs) -> Cases:
     def others() -> list[Case]:
         axes = [[], [0], [1], [2], [0, 1], [-2], [1, -2], [3], [-4], 1]
-        return [_call(inputs, shape, axis) for shape in (ODD, (1, 4, 16), (0, 2, 20)) for axis in axes]
+        return [_call(inputs, shape, axis) for shape in (ODD, (1, 4, 32), (0, 2, 20)) for axis in axes]
 
     return [_call(inputs, (100, 32, 128), [0]), _call(inputs, (32, 100, 64), [1])], others
 
 
 def _tile(inputs: Inputs) -> Cases:
     def others() -> list[Case]:
-        copies = [(1, 1, 1), (2, 1, 1), (1, 3, 2), (2, 2, 19), (1, 0, 1), (1, -1, 1), (2, 2)]
+        copies = [(1, 1, 1), (2, 1, 1), (1, 3, 2), (2, 2, 35), (1, 0, 1), (1, -1, 1), (2, 2)]
         shapes = [ODD, (3, 5, 1), (1, 1, 1), (3, 0, 20)]
         cases = [_call(inputs, shape, each) for shape in shapes for each in copies]
         return [*cases, _call(inputs, (1, 33), (5001, 1), kind=np.int64)]

@@ -8,7 +8,7 @@
 namespace tfbuild {
 namespace {
 
-constexpr Index kShortestRun = 16;
+constexpr Index kShortestRun = 32;
 constexpr int kMostDimensions = 6;  // Stock's Pad refuses more.
 
 float* Floats(const Tensor& tensor) { return static_cast<float*>(tensor.data()); }

@@ -8,21 +8,30 @@ namespace {
 // A copied float is loaded and stored, and mostly misses the cache both times.
 constexpr Index kStepsPerFloat = 4;
 // From here on, the C library's copy earns back the cost of calling it.
-constexpr Index kLongRun = 512;
+constexpr Index kLongRun = 128;
+
+// Calls `step(offset, lanes)` along a run. The last register overlaps the one before it, as partial stores are slow.
+template <class Step>
+TFBUILD_ALWAYS_INLINE void Cover(Index count, Step step) {
+  if (count < simd::kLanes) return simd::ForEachRegister(count, step);
+  for (Index offset = 0; offset < count; offset += simd::kLanes) {
+    step(std::min(offset, count - simd::kLanes), simd::Whole{});
+  }
+}
 
 TFBUILD_ALWAYS_INLINE void Copy(const float* from, float* to, Index count) {
   if (count >= kLongRun) {
     std::memcpy(to, from, count * sizeof(float));
     return;
   }
-  simd::ForEachRegister(count, [&](Index offset, auto lanes) { lanes.Store(to + offset, lanes.Load(from + offset)); });
+  Cover(count, [&](Index offset, auto lanes) { lanes.Store(to + offset, lanes.Load(from + offset)); });
 }
 
 TFBUILD_ALWAYS_INLINE void Repeat(const float* from, float* to, Index count) {
   std::int32_t bits;
   std::memcpy(&bits, from, sizeof(bits));
   const auto value = (simd::Floats)(simd::Mask{} + bits);
-  simd::ForEachRegister(count, [&](Index offset, auto lanes) { lanes.Store(to + offset, value); });
+  Cover(count, [&](Index offset, auto lanes) { lanes.Store(to + offset, value); });
 }
 
 // Splits a matrix among threads at any element, so that a few long rows split too. `start(row)` is called once for
