@@ -65,7 +65,7 @@ void MultiplyTile(const Tile& tile) {
   for (Index round = tile.depth / kUnroll; round > 0; --round) {
     TFBUILD_UNROLL
     for (Index line = 0; line < kPanelWidth; line += kLineFloats) __builtin_prefetch(fetch + line, 0, 2);
-    fetch += kPanelWidth;
+    fetch += right_stride;
     TFBUILD_UNROLL
     for (Index term = 0; term < kUnroll; ++term) add_term();
   }
@@ -106,7 +106,7 @@ void MultiplyBlock(Matrix left, Panels right, Sums sums, Size size, Write write,
   // Rows are dealt out evenly, as a tile of one or two rows has too few sums to hide the latency of an addition.
   const Index tiles = simd::DivideUp(size.rows, kTileRows);
   const Index short_rows = size.rows / tiles, long_tiles = size.rows % tiles;
-  const Index fetch_step = size.depth / kUnroll * kPanelWidth;
+  const Index fetch_step = size.depth / kUnroll * right.row_stride;
 
   Tile tile{};
   tile.left_stride = transposed ? left.column_stride : left.row_stride;
@@ -118,7 +118,7 @@ void MultiplyBlock(Matrix left, Panels right, Sums sums, Size size, Write write,
     const Index registers = std::min(kTileRegisters, simd::DivideUp(size.columns - column, kLanes));
     tile.right = right.From(0, column).data;
     const float* next = column + kPanelWidth < size.columns ? tile.right + right.panel_stride : upcoming;
-    if (!next || right.row_stride != kPanelWidth) next = tile.right;
+    if (!next) next = tile.right;
     Index row = 0;
     for (Index number = 0; number < tiles; ++number) {
       const Index rows = number < long_tiles ? short_rows + 1 : short_rows;
