@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import operator
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, Union
@@ -144,10 +143,18 @@ def _times(case: Case, order: list[int], rounds: int) -> dict[int, list[int]]:
     return times
 
 
+def _undisturbed(times: list[int]) -> float:
+    """Return the mean of the fastest quarter.
+
+    On a busy machine most calls of a threaded kernel wait for a core, which says nothing of the kernel.
+    """
+    return statistics.mean(sorted(times)[: len(times) // 4 + 1])
+
+
 def gains(spec: Spec, candidates: list[int], rounds: int) -> list[list[float]]:
     """For each candidate, its speed over stock's at each size. The clock runs inside the kernel."""
     timings = [_times(case, [STOCK, *candidates], rounds) for case in kernel_cases.cases(spec)[0]]
     return [
-        [statistics.median(map(operator.truediv, times[STOCK], times[candidate])) for times in timings]
+        [_undisturbed(times[STOCK]) / _undisturbed(times[candidate]) for times in timings]
         for candidate in candidates
     ]

@@ -1,7 +1,7 @@
 """Decides which kernels ship: those that agree with stock and beat it on this CPU."""
 
 import statistics
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from tfbuild.wheels.kernel_report import KernelResult, describe
 LEAST_GAIN = 1.1  # Over all sizes. Below it, a gain is within the noise of so short a timing.
 WORST_CASE = 0.95  # At any one size.
 NEAR_MISS = 0.8
+LARGE_GAIN = 1.5
 
 
 class Selection(Record, frozen=True):
@@ -39,10 +40,18 @@ def _wins(gains: Sequence[float]) -> bool:
     return statistics.geometric_mean(gains) >= LEAST_GAIN and min(gains) >= WORST_CASE
 
 
+def _most_tries(result: KernelResult) -> int:
+    """Return how often a kernel that lost is timed. The more there is to gain, the less chance may decide."""
+    if max(result.gains) >= LARGE_GAIN:
+        return 4
+    return 2 if statistics.geometric_mean(result.gains) >= NEAR_MISS else 1
+
+
 def measured(candidates: Sequence[Candidate], library: Path, stock: Environment) -> Selection:
     grouped = _by_kernel(candidates)
     outcomes: dict[str, tuple[Candidate | None, KernelResult]] = {}
     faults: dict[str, list[str | None]] = {}
+    tries: Counter[str] = Counter()
     queue = deque(grouped)
     child = None
     try:
@@ -64,11 +73,8 @@ def measured(candidates: Sequence[Candidate], library: Path, stock: Environment)
                     child.close()
                     child = None
                 # A VM can withhold a core for seconds, so a near miss is timed again at the end.
-                if (
-                    result.outcome == "not faster"
-                    and (result.gain or 0) >= NEAR_MISS
-                    and name not in outcomes
-                ):
+                tries[name] += 1
+                if result.outcome == "not faster" and tries[name] < _most_tries(result):
                     queue.append(name)
                 outcomes[name] = winner, result
     finally:
