@@ -42,6 +42,20 @@ def flattened(suite):
             yield item
 
 
+def optimise_sessions():
+    """Undo the test framework's `opt_level=L0`, under which the graph pass stays off."""
+    from tensorflow.python.framework import test_util
+
+    start = test_util.ErrorLoggingSession.__init__
+
+    def start_optimised(self, *arguments, config, **others):
+        options = config.graph_options.optimizer_options
+        options.opt_level = options.L1
+        start(self, *arguments, config=config, **others)
+
+    test_util.ErrorLoggingSession.__init__ = start_optimised
+
+
 def load_tests():
     """Run the file as a program, as some make their tests only then, but stop where it would start them."""
     from absl import flags
@@ -76,6 +90,11 @@ def main():
     if tfbuild_kernels.active() != job["kernels"]:
         sys.exit(f"The kernels are not in use, because {tfbuild_kernels.reason()}.")
     tfbuild_kernels.seconds()
+    if job["graphs"]:
+        import tensorflow as tf
+
+        tf.compat.v1.disable_v2_behavior()
+        optimise_sessions()
     try:
         tests = load_tests()
     except Exception as error:
