@@ -55,7 +55,7 @@ void MultiplyTile(const Tile& tile) {
       const Floats value = simd::Broadcast(left[row * row_step]);
       TFBUILD_UNROLL
       for (int column = 0; column < kColumns; ++column) {
-        sums[row][column] = simd::MultiplyAdd(value, weights[column], sums[row][column]);
+        sums[row][column] = simd::Accumulate(value, weights[column], sums[row][column]);
       }
     }
     left += term_step;

@@ -101,6 +101,17 @@ TFBUILD_ALWAYS_INLINE Floats MultiplyAdd(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// MultiplyAdd in the sum's own register. Given the choice, GCC moves the sums of an unrolled loop between registers
+// and then onto the stack, which costs a tenth of the speed.
+TFBUILD_ALWAYS_INLINE Floats Accumulate(Floats a, Floats b, Floats sum) {
+#if (TFBUILD_REGISTER_BYTES == 64 && defined(__AVX512F__)) || (TFBUILD_REGISTER_BYTES == 32 && defined(__FMA__))
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return MultiplyAdd(a, b, sum);
+#endif
+}
+
 template <class Vector>
 TFBUILD_ALWAYS_INLINE bool Any(Vector mask) {
   std::int32_t bits = 0;
