@@ -15,7 +15,7 @@ def _held_to_float64(case: Case, equation: str, left: Any, right: Any) -> Case:
     if left.dtype == np.float64:
         return case
     return case.with_reference(
-        lambda: np.einsum(equation, np.float64(left), np.float64(right), optimize=True)
+        lambda: np.einsum(equation, left.astype(np.float64), right.astype(np.float64), optimize=True)
     )
 
 
@@ -125,7 +125,7 @@ def _long_sums_are_accurate(inputs: Inputs) -> Claims:
     """Terms of one sign, whose rounding errors do not cancel."""
     for rows, depth, columns in ((1, 1_000_000, 1), (1, 200_000, 8), (8, 200_000, 8)):
         left, right = inputs.values((rows, depth), "positive"), inputs.values((depth, columns), "positive")
-        exact = np.float64(left) @ np.float64(right)
+        exact = left.astype(np.float64) @ right.astype(np.float64)
         allowed = 8 * np.finfo(np.float32).eps * exact
         yield (
             inputs.case(left, right),

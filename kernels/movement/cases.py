@@ -80,7 +80,8 @@ def _slice(inputs: Inputs) -> Cases:
 
 def _transpose(inputs: Inputs) -> Cases:
     def others() -> list[Case]:
-        orders = [*itertools.permutations(range(4)), (0, 0, 1, 3), (1, 0, 2, 4), (1, 0, 2, -1), (1, 0, 2)]
+        # No negative axis: stock 2.16 crashes on one.
+        orders = [*itertools.permutations(range(4)), (0, 0, 1, 3), (1, 0, 2, 4), (1, 0, 2)]
         cases = [_call(inputs, shape, order) for shape in ((3, 5, 4, 37), (3, 2, 19, 1)) for order in orders]
         return [
             *cases,
